@@ -1,0 +1,1037 @@
+"""Gaussian process regression for networks of nested codes, with designs that pick the next run.
+
+G. Perrin, "Goal-oriented designs for statistical learning in high dimension", Séminaire Phimeca,
+Institut Henri Poincaré, 6 June 2019: the part "GPR for nested code networks". The slides credit the
+I-optimal designs to Marque-Pucheu, Perrin and Garnier (2018).
+
+    import numpy as np
+    from nested_gp import Code, NestedGP
+
+    codes = [
+        Code("load", lambda x: np.sin(3 * x), ("x",), cost=5.0),
+        Code("stress", lambda load, size: np.exp(load) / size, ("load", "size")),
+    ]
+    model = NestedGP({"x": (0, 2), "size": (1, 3)}, codes)
+    model.fit(model.sample(10)).enrich(budget=60)  # 10 runs of each code, then those worth most
+    mean, std = model.posterior([[0.5, 2.0]])
+
+    Slides               Here
+    x                    X, with a column per name in `inputs`
+    y_i, tau_i           Code.function, Code.cost
+    (x_i, y_j)           a code's `arguments`; `features` once each curve is reduced to a few scores
+    Y_i, given its runs  Node: a Process per output
+    mu_i, eps_i          Process.predict: the mean, and the standard deviation of the error
+    Y_nest               monte_carlo
+    Y_nest^lin           linearise
+    C^mM                 minimax
+    x'                   the `cloud`, a weighted sample of the inputs
+    V(. | X) - V(. | X and x), integrated over x'    VarianceReduction.gains
+
+The slides take the regression of a single code as known. It comes first here, since the rest builds on it.
+"""
+
+import copy
+import graphlib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+from scipy.linalg import blas, lapack
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+
+Array = NDArray[np.float64]
+Inputs = Sequence[Any] | Mapping[str, Any]
+Kernel = Callable[[Array], tuple[Array, Array]]
+Arguments = tuple[Array, ...]  # one array per name that a code reads
+
+logger = logging.getLogger(__name__)
+
+MIN_RUNS, MAX_RUNS = 3, 2000  # per code: a fit takes time n³ and memory n²
+MAX_FEATURES = 100  # inputs of one process
+MAX_VECTOR = 16  # an output with more columns is a curve
+MAX_BATCH = 500  # runs asked for at once
+N_CANDIDATES = 512  # for each run; the variance is integrated over twice as many points
+JITTER = 1e-15
+MARGIN = 0.5
+LSD, LMU, XSD, YSD, PEN, NS, NSC, SCT, REL, TDF, LOW = 1.7, 0.5, 0.5, 1.5, 3, 0.1, 8, 1e-3, 1.0, lambda n: n - 1, 0.5
+CH, MINROWS, GROW = 2**16, 32, 10
+
+
+class Posterior(NamedTuple):
+    mean: Array
+    std: Array
+
+
+# One Gaussian process
+#
+# y = bend(f(bend(x) / lengths) + noise), with x and y scaled to [0, 1] and f a stationary process of unknown
+# mean and variance. The hyperparameters are theta = (d log lengths, d bends of x, log noise, bend of y).
+# A kernel maps squared distances r² to the correlations k and their slopes -2 dk/d(r²).
+
+
+def gaussian(r2: Array) -> tuple[Array, Array]:
+    k = np.exp(-0.5 * np.minimum(r2, 200))  # subnormal numbers would slow every product down
+    return k, k
+
+
+def cauchy(r2: Array) -> tuple[Array, Array]:
+    k = 2 / (2 + r2)
+    return k, k * k
+
+
+def matern52(r2: Array) -> tuple[Array, Array]:
+    r = np.sqrt(5 * np.minimum(r2, 2000))
+    decay = np.exp(-r) / 3
+    linear = (1 + r) * decay
+    return 3 * linear + r * r * decay, 5 * linear
+
+
+KERNELS = gaussian, cauchy, matern52
+
+
+def bend(u: Array, a: Any) -> tuple[Array, Array, Array]:
+    """(exp(a u) - 1) / (exp(a) - 1), and its derivatives in u and, on [0, 1], in a.
+
+    It maps [0, 1] onto itself and is the identity at a = 0. Bending lets a stationary process follow the
+    products and powers that physics is full of. Far from [0, 1] it goes on as a straight line.
+    """
+    a = _nonzero(a)
+    near = np.clip(u, -MARGIN, 1 + MARGIN)
+    value = np.expm1(a * near) / np.expm1(a)
+    slope = a * np.exp(a * near) / np.expm1(a)
+    return value + slope * (u - near), slope, near * slope / a + value / np.expm1(-a)
+
+
+def unbend(v: Array, a: Any) -> Array:
+    """The inverse of bend on [0, 1]."""
+    a = _nonzero(a)
+    return np.log1p(v * np.expm1(a)) / a
+
+
+def _nonzero(a: Any) -> Array:
+    return np.where(np.abs(a) < 1e-7, 1e-7, a)
+
+
+def embed(x: Array, theta: Array) -> tuple[Array, Array, Array]:
+    """The points z between which the kernel takes distances, dz/dx and dz/d(bends)."""
+    d = x.shape[1]
+    lengths = np.exp(theta[:d])
+    z, dz_dx, dz_dbend = bend(x, theta[d:-2])
+    return z / lengths, dz_dx / lengths, dz_dbend / lengths
+
+
+def inverse_cholesky(K: Array, noise: float) -> tuple[Array, float]:
+    """L⁻¹ where L Lᵀ = K + nugget I, and the nugget: the noise plus as little as keeps L real."""
+    jitter = JITTER * len(K)
+    while True:
+        shifted = K.copy()
+        shifted.flat[:: len(K) + 1] += noise + jitter
+        L, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
+        if not failed:
+            return lapack.dtrtri(L, lower=True, overwrite_c=True)[0], noise + jitter
+        jitter *= 10
+
+
+class Process:
+    """Ordinary kriging at fixed hyperparameters. The m columns of y, (n, m), share the kernel."""
+
+    def __init__(self, x: Array, y: Array, kernel: Kernel, theta: Array) -> None:
+        self.kernel, self.theta = kernel, theta
+        self.z = embed(x, theta)[0]
+        self.whiten, self.nugget = inverse_cholesky(self.correlate(self.z)[0], np.exp(theta[-2]))
+        self.ones, white = self.whiten.sum(axis=1), self.whiten @ unbend(y, theta[-1])
+        self.level = self.ones @ white / (self.ones @ self.ones)
+        residuals = white - np.outer(self.ones, self.level)
+        self.alpha = self.whiten.T @ residuals
+        self.sigma = np.sqrt(np.sum(residuals**2, axis=0) / (len(x) - 1))
+
+    def correlate(self, z: Array) -> tuple[Array, Array]:
+        return self.kernel(cdist(z, self.z, "sqeuclidean"))
+
+    def explain(self, k: Array) -> tuple[Array, Array]:
+        """v and t such that the covariance, given the runs, is sigma² (kernel - v vᵀ + t tᵀ)."""
+        v = blas.dtrmm(1.0, self.whiten, k.T, lower=True).T
+        return v, (1 - v @ self.ones) / np.linalg.norm(self.ones)
+
+    def spread(self, k: Array) -> Array:
+        """The standard deviation of f + noise, over sigma, as a column."""
+        v, t = self.explain(k)
+        return np.sqrt(np.maximum(1 - np.einsum("ij,ij->i", v, v) + t**2, 0) + self.nugget)[:, None]
+
+    def predict(self, x: Array, with_std: bool, with_jacobian: bool) -> tuple[Array, Any, Any]:
+        """The mean (n, m), the standard deviation (n, m) and the mean's Jacobian (n, m, d), or None if not asked."""
+        z, dz_dx, _ = embed(x, self.theta)
+        k, slopes = self.correlate(z)
+        f = self.level + k @ self.alpha
+        mean, dy_df, _ = bend(f, self.theta[-1])
+        std = jacobian = None
+        if with_std:  # bending makes the interval lopsided: take its longer side
+            reach = np.copysign(2 * self.sigma * self.spread(k), self.theta[-1])
+            std = np.abs(bend(f + reach, self.theta[-1])[0] - mean) / 2
+        if with_jacobian:
+            pull = slopes @ (self.alpha[:, :, None] * self.z[:, None]).reshape(len(self.z), -1)
+            df_dz = pull.reshape(*f.shape, -1) - (slopes @ self.alpha)[:, :, None] * z[:, None]
+            jacobian = dy_df[:, :, None] * df_dz * dz_dx[:, None]
+        return mean, std, jacobian
+
+
+def restricted_likelihood(x: Array, y: Array, kernel: Kernel, theta: Array) -> tuple[float, Array, Array]:
+    """Minus the log likelihood, with mean and variance eliminated; its gradient; and an estimate of its Hessian.
+
+    With P the inverse of K on contrasts and s = fᵀ P f, the first is ((n - 1) log s + log|K| + log 1ᵀK⁻¹1) / 2,
+    plus the log Jacobian of the bend of y. The last is the average information, which needs only the vectors
+    dK P f, and so adds little to the cost of the gradient.
+    """
+    n, noise, a = len(x), np.exp(theta[-2]), _nonzero(theta[-1])
+    z, _, dz_dbend = embed(x, theta)
+    K, slopes = kernel(cdist(z, z, "sqeuclidean"))
+    whiten, _ = inverse_cholesky(K, noise)
+    ones = whiten.sum(axis=1)
+    contrast = whiten - np.outer(ones, ones @ whiten / (ones @ ones))
+    P = contrast.T @ contrast
+    f = unbend(y, a)
+    _, dy_df, dy_da = bend(f, a)
+    df_da = -dy_da / dy_df
+    residuals = contrast @ f
+    alpha = contrast.T @ residuals
+    s = np.sum(residuals**2) + 1e-100  # y may be constant
+    loss = (n - 1) * (np.log(s) / 2 + np.log(dy_df).mean()) - np.log(whiten.diagonal()).sum() + np.log(ones @ ones) / 2
+
+    # A length or a bend moves a column of z by dz, and so K[i, j] by -slopes[i, j] (z[i] - z[j]) (dz[i] - dz[j]).
+    # Multiplying that out turns every sum over pairs into a matrix product.
+    z, dz, w = np.hstack([z, z]), np.hstack([-z, dz_dbend]), alpha.T[:, :, None]
+    dK_alpha = z * (slopes @ (dz * w)) + dz * (slopes @ (z * w)) - z * dz * (slopes @ w) - slopes @ (z * dz * w)
+    weighted = P * slopes
+    traces = np.sum(dz * (weighted @ z), axis=0) - weighted.sum(axis=1) @ (z * dz)
+    d_log_jacobian = np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a)
+    # Per hyperparameter, a whitened vector whose product with the residuals is -ds.
+    effects = contrast @ np.concatenate([dK_alpha, noise * w, -2 * df_da.T[:, :, None]], axis=2)
+    effects, direction = effects.reshape(-1, len(theta)) / np.sqrt(s), residuals.T.ravel() / np.sqrt(s)
+    along = direction @ effects
+    gradient = np.r_[traces, noise * P.trace() / 2, (n - 1) * d_log_jacobian] - (n - 1) / 2 * along
+    effects -= np.outer(direction, along)
+    return loss, gradient, (n - 1) / 2 * effects.T @ effects
+
+
+class Estimate(NamedTuple):
+    loss: float
+    kernel: Kernel
+    theta: Array
+    free: NDArray[np.bool_]  # the hyperparameters that may move
+
+
+def optimise(x: Array, y: Array, start: Estimate, lengths: Array) -> Estimate:
+    """The most probable hyperparameters, by Levenberg-Marquardt steps: about ten evaluations.
+
+    The prior is log-normal around the given lengths, normal on the bends, and leans towards no noise.
+    """
+    d, (_, kernel, theta, free) = x.shape[1], start
+    centre = np.r_[np.log(lengths), np.zeros(d + 2)]
+    precision = np.r_[np.full(d, LSD**-2), np.full(d, XSD**-2), 0, YSD**-2]
+    stride = np.r_[np.ones(2 * d), 4.5, 1]  # the size of a long step
+    low, high = np.r_[np.full(2 * d, -8.0), -40, -8], np.r_[np.full(d, 20.0), np.full(d, 8), 3, 8]
+
+    def objective(theta: Array) -> tuple[float, Array, Array]:
+        loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
+        noise_share = 1 / (1 + JITTER * len(x) * np.exp(-theta[-2]))
+        loss += precision @ (theta - centre) ** 2 / 2 + NS * (theta[-2] - np.log(noise_share))
+        gradient += precision * (theta - centre)
+        gradient[-2] += NS * noise_share
+        return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision + 0.2 / stride**2 * (precision == 0))
+
+    (loss, gradient, hessian), damping = objective(theta), 1.0
+    for iteration in range(50):
+        step = -np.linalg.solve(hessian + np.diag(damping / stride**2), gradient)
+        step /= max(1, np.abs(step / stride).max() / 1.5)
+        step = np.clip(theta + step, low, high) - theta
+        promised = -gradient @ step - step @ hessian @ step / 2
+        if promised < 0.02 and iteration > 1:
+            break
+        trial = objective(theta + step)
+        achieved = loss - trial[0]
+        if achieved > 0:
+            theta, (loss, gradient, hessian) = theta + step, trial
+        if achieved > 0.7 * promised:
+            damping /= 4
+        elif achieved < 0.25 * promised:
+            damping = 4 * damping + 0.3
+    return Estimate(loss, kernel, theta, free)
+
+
+def select(x: Array, y: Array, lengths: Array, rng: np.random.Generator) -> Estimate:
+    """The most probable kernel and hyperparameters. Bends are kept only if the runs clearly call for them."""
+    n, d = x.shape
+    straight = np.r_[np.ones(d), np.zeros(d), 1, 0] > 0
+    bent = np.r_[np.ones(2 * d + 1), y.shape[1] == 1] > 0
+
+    def best(estimates: Any) -> Estimate:
+        return min(estimates, key=lambda estimate: estimate.loss + PEN * estimate.free[d])
+
+    some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 3)])  # enough to find where to start from
+    theta = np.r_[np.log(lengths) - 1 - LMU, np.zeros(d), -9, 0]
+    first = best(optimise(x[some], y[some], Estimate(0, kernel, theta, straight), lengths) for kernel in KERNELS)
+    second = [optimise(x[some], y[some], Estimate(0, kernel, first.theta, bent), lengths) for kernel in KERNELS]
+    if len(some) < n:
+        return best(optimise(x, y, estimate, lengths) for estimate in second)
+    return best([first, *second])
+
+
+def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate, lengths: Array) -> Array:
+    """Each column's errors in five-fold cross-validation, as a multiple of the error that was predicted.
+
+    The likelihood's own sigma is overconfident, since the hyperparameters were tuned to the same runs.
+    So each fold tunes them again.
+    """
+    n, ratios = len(x), []
+    for fold in range(min(5, n)):
+        out = np.arange(n) % 5 == fold
+        theta = optimise(x[~out], scores[~out], estimate, lengths).theta
+        process = Process(x[~out], y[~out], estimate.kernel, theta)
+        k, _ = process.correlate(embed(x[out], theta)[0])
+        errors = process.level + k @ process.alpha - unbend(y[out], theta[-1])
+        ratios.append(errors / (process.spread(k) * np.linalg.norm(process.sigma) + 1e-100))
+    return np.sqrt(np.mean(np.vstack(ratios) ** 2, axis=0))
+
+
+def fit_process(x: Array, y: Array, lengths: Array, seed: int | None) -> Process:
+    """A calibrated process for one output or one curve. x and y lie in [0, 1]."""
+    runs = np.unique(np.hstack([y, x]), axis=0)  # drops repeats, and sorts so that every fold spans the outputs
+    y, x = np.hsplit(runs, [y.shape[1]])
+    scores = y if y.shape[1] == 1 else (y - y.mean(axis=0)) @ principal_axes(y) / np.sqrt(y.shape[1])
+    estimate = select(x, scores, lengths, np.random.default_rng(seed))
+    process = Process(x, y, estimate.kernel, estimate.theta)
+    ratios = cross_validate(x, y, scores, estimate, lengths)
+    size = np.linalg.norm(ratios) + 1e-100
+    factor = min(size, 10) if size > 1 else size**LOW
+    process.sigma = np.linalg.norm(process.sigma) * ratios / size * factor * stats.t.ppf(0.975, TDF(len(x))) / 1.96
+    return process
+
+
+def principal_axes(curves: Array) -> Array:
+    """The few orthonormal directions, (m, q), in which the curves differ most."""
+    _, sizes, axes = np.linalg.svd(curves - curves.mean(axis=0), full_matrices=False)
+    return axes[:NSC][sizes[:NSC] >= SCT * sizes[0]][: NSC if sizes[0] else 1].T
+
+
+def column_units(values: Array) -> Array:
+    """The range of each column. A curve's columns share the widest range, so that its flat tails stay flat."""
+    spans = np.ptp(values, axis=0)
+    spans[spans <= 1e-15 * np.abs(values).max(axis=0)] = 0  # constant but for rounding
+    if len(spans) <= MAX_VECTOR:
+        return spans
+    # Quantities in different units may be laid end to end: the range jumps there, and the columns are unrelated.
+    shapes = (values - values.mean(axis=0)) / np.where(spans > 0, spans, np.inf)
+    shapes /= np.linalg.norm(shapes, axis=0) + 1e-100
+    unrelated = np.abs(np.sum(shapes[:, 1:] * shapes[:, :-1], axis=0)) < 0.99
+    jumps = np.maximum(spans[1:], spans[:-1]) > 10 * np.minimum(spans[1:], spans[:-1])
+    pieces = np.split(spans, 1 + np.flatnonzero(jumps & unrelated))
+    return np.concatenate([np.full(len(piece), piece.max()) for piece in pieces])
+
+
+class Node:
+    """The surrogate of one code, in physical units: a process per output, or one for a whole curve."""
+
+    def __init__(self, X: Array, Y: Array, seed: int | None, relevance: Any = 1.0) -> None:
+        """X is (n, d) and Y is (n, m). The less relevant an input, the longer its length is expected to be."""
+        self.x_low, self.y_low, self.y_unit = X.min(axis=0), Y.min(axis=0), column_units(Y)
+        sizes, spans = np.abs(X).max(axis=0), np.ptp(X, axis=0)
+        varies = spans > 1e-15 * sizes
+        self.x_unit = np.where(varies, spans, np.where(sizes > 0, sizes, 1))
+        x, y = self.scale(X), (Y - self.y_low) / np.where(self.y_unit > 0, self.y_unit, np.inf)
+        lengths = np.full(len(spans), np.exp(LMU) * np.sqrt(max(varies.sum(), 1))) / relevance
+        blocks = np.hsplit(y, y.shape[1]) if y.shape[1] <= MAX_VECTOR else [y]
+        self.processes = [fit_process(x, block, lengths, seed) for block in blocks]
+
+    def scale(self, X: Array) -> Array:
+        return (X - self.x_low) / self.x_unit
+
+    def predict(self, X: Array, with_std: bool = False, with_jacobian: bool = False) -> tuple[Array, Any, Any]:
+        """As Process.predict, for all the outputs."""
+        x = self.scale(X)
+        means, stds, jacobians = zip(*(p.predict(x, with_std, with_jacobian) for p in self.processes), strict=True)
+        return (
+            self.y_low + self.y_unit * np.hstack(means),
+            self.y_unit * np.hstack(stds) if with_std else None,
+            self.y_unit[:, None] * np.hstack(jacobians) / self.x_unit if with_jacobian else None,
+        )
+
+    def __repr__(self) -> str:
+        kernels = "/".join(sorted({process.kernel.__name__ for process in self.processes}))
+        return f"{len(self.processes[0].z)} runs, {kernels} kernel"
+
+
+def in_chunks(work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...]) -> list[Array]:
+    """work(X) as arrays (n, *shape), a few rows at a time so that arrays of the given width stay in cache."""
+    rows, results = max(CH // width, MINROWS), []
+    for start in range(0, max(len(X), 1), rows):
+        parts = work(X[start : start + rows])
+        results = results or [np.empty((len(X), *shape)) for _ in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start : start + rows] = part.reshape(-1, *shape)
+    return results
+
+
+class GP:
+    """Gaussian process regression with nothing to tune: the slides' blind-box baseline.
+
+    The kernel, a length per input, the noise and the width of the error bars all come from the data.
+    The seed picks the runs on which the search for them begins.
+    """
+
+    def __init__(self, seed: int | None = 0) -> None:
+        self.seed = seed
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """X is (n, d) or (n,); y is (n,) or (n, m). Takes time n³ and memory n²."""
+        names = list(X.columns) if hasattr(X, "columns") else None
+        X, y = _read_numbers(X, "X"), _read_numbers(y, "y")
+        X = _read_points(X, X.shape[1] if X.ndim > 1 else 1, None)
+        if len(y) != len(X) or y.ndim > 2 or 0 in y.shape[1:]:
+            raise ValueError(f"y has shape {y.shape}, not ({len(X)},) or ({len(X)}, m): give a row per row of X")
+        _check_size("X", *X.shape)
+        if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS:
+            raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
+        self.node_, self._names, self._shape = Node(X, _columns(y), self.seed), names, y.shape[1:]
+        return self
+
+    def predict(self, X: ArrayLike) -> Array:
+        """The mean, (n,) or (n, m) as y was."""
+        return self._evaluate(X, with_std=False)[0]
+
+    def posterior(self, X: ArrayLike) -> Posterior:
+        """The mean, and the standard deviation of a new run about it, noise included."""
+        return Posterior(*self._evaluate(X, with_std=True))
+
+    def _evaluate(self, X: ArrayLike, with_std: bool) -> list[Array]:
+        if not hasattr(self, "node_"):
+            raise ValueError("the model is not fitted: call fit first")
+        X = _read_points(X, len(self.node_.x_low), self._names)
+        width = len(self.node_.processes[0].z) + len(self.node_.y_low)
+        return in_chunks(lambda rows: self.node_.predict(rows, with_std)[: 1 + with_std], X, width, self._shape)
+
+    def __repr__(self) -> str:
+        return f"GP({self.node_})" if hasattr(self, "node_") else f"GP(seed={self.seed})"
+
+
+# GP approximation of the code network
+#
+# `nodes` and `wiring` map each code's name to its Node and to the names that it reads, upstream codes first.
+# `values` maps names to arrays (n, m), in which a curve that another code reads is held as its scores.
+
+Wiring = Mapping[str, tuple[str, ...]]
+
+
+class Code(NamedTuple):
+    """A code of the network. `function` takes one array per name in `inputs` and returns (n,) or (n, m).
+
+    It may be None for a code that is run elsewhere. `cost` is that of one run, in any unit.
+    """
+
+    name: str
+    function: Callable[..., ArrayLike] | None
+    inputs: Sequence[str]
+    cost: float = 1.0
+
+
+def features(values: Mapping[str, Array], names: Sequence[str]) -> Array:
+    return np.hstack([values[name] for name in names])
+
+
+def compose(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array]) -> Array:
+    """The final output, with each code replaced by its mean."""
+    for name, node in nodes.items():
+        values[name] = node.predict(features(values, wiring[name]))[0]
+    return values[name]
+
+
+def monte_carlo(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array], draws: Array) -> Posterior:
+    """The mean and standard deviation of Y_nest, from M standard normal draws per intermediate column.
+
+    A prediction calls each code at one point only, so a realisation of a process is just a normal variable.
+    The last code needs no draws: its variance adds to that of its mean.
+    """
+    *upstream, last = nodes
+    M, n = len(draws), len(next(iter(values.values())))
+    values, columns = {name: np.repeat(value, M, axis=0) for name, value in values.items()}, iter(draws.T)
+    for name in upstream:
+        mean, std, _ = nodes[name].predict(features(values, wiring[name]), with_std=True)
+        values[name] = mean + std * np.tile(np.column_stack(list(islice(columns, mean.shape[1]))), (n, 1))
+    mean, std, _ = nodes[last].predict(features(values, wiring[last]), with_std=True)
+    mean, std = mean.reshape(n, M, mean.shape[1]), std.reshape(n, M, mean.shape[1])
+    centre = mean.mean(axis=1)
+    return Posterior(centre, np.hypot.reduce(np.hypot(mean - centre[:, None], std), axis=1) / np.sqrt(M))
+
+
+def linearise(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array]) -> dict[str, Array]:
+    """Y_nest^lin. Adds the means to `values`, and returns the effect of each code's errors on the output.
+
+    An effect is (n, outputs, errors): one standard deviation of each independent error, times the output's
+    derivative. A backward sweep sums derivatives over all paths, so errors that two branches share can cancel.
+    """
+    stds, jacobians = {}, {}
+    for name, node in nodes.items():
+        nested = any(source in nodes for source in wiring[name])
+        values[name], stds[name], jacobians[name] = node.predict(features(values, wiring[name]), True, nested)
+    last = name
+    effects, derivatives = {last: stds[last][:, :, None]}, dict[str, Array]()
+    for name in reversed(list(nodes)):
+        if name != last:
+            effects[name] = derivatives[name] * stds[name][:, None]
+        if jacobians[name] is not None:
+            through = jacobians[name] if name == last else derivatives[name] @ jacobians[name]
+            edges = np.cumsum([values[source].shape[1] for source in wiring[name]])
+            for source, part in zip(wiring[name], np.split(through, edges[:-1], axis=2), strict=True):
+                derivatives[source] = derivatives.get(source, 0) + part
+    return effects
+
+
+# Space-filling designs and local enrichment
+
+
+def minimax(design: Array, cloud: Array) -> float:
+    """C^mM: the farthest that a point of the cloud lies from the design."""
+    return float(KDTree(design).query(cloud)[0].max())
+
+
+def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
+    """A Latin hypercube in [0, 1]^d with a small minimax criterion.
+
+    Each code sees only some of the inputs, so every input keeps n even levels. Points move to the centres of
+    their cells, as in k-means, and then back to the levels; the best design on the way is kept.
+    """
+    sobol = stats.qmc.Sobol(d, seed=rng)
+    cloud = sobol.random_base2(max(10, int(np.log2(16 * n))))
+    design, designs = cloud[:n], []
+    for _ in range(20):
+        designs.append((design.argsort(axis=0).argsort(axis=0) + 0.5) / n)
+        cells = KDTree(designs[-1]).query(cloud)[1]
+        design = designs[-1].copy()
+        np.add.at(design, cells, cloud)
+        design /= 1 + np.bincount(cells, minlength=n)[:, None]
+    return min(designs, key=lambda design: minimax(design, cloud))
+
+
+class Candidates:
+    """The points at which one code could be run next, and how far each lies from the points already tried."""
+
+    def __init__(self, points: Array, tried: Array) -> None:
+        self.points, self.gaps = points, cdist(points, tried).min(axis=1)
+
+    def new(self) -> NDArray[np.bool_]:
+        return self.gaps > 1e-9
+
+    def add(self, i: int) -> None:
+        self.gaps = np.minimum(self.gaps, np.linalg.norm(self.points - self.points[i], axis=1))
+
+
+def clustering(candidates: Mapping[str, Candidates]) -> Iterator[dict[str, int]]:
+    """For every code, the candidate farthest from its runs, again and again: k-centre clustering."""
+    while picks := {name: int(c.gaps.argmax()) for name, c in candidates.items() if c.new().any()}:
+        yield picks
+        for name, i in picks.items():
+            candidates[name].add(i)
+
+
+# Global enrichment
+
+
+class VarianceReduction:
+    """How much of the integrated variance of Y_nest^lin one more run of a code would remove.
+
+    A run at x takes the share cov(x', x)² / (var(x') var(x)) of an error's variance at x', whatever value it
+    returns. So no code is called, and a batch is chosen by conditioning on one run after another.
+    """
+
+    def __init__(self, node: Node, x: Array, shares: Array, candidates: Candidates) -> None:
+        """x is the cloud, candidates first; shares (n, processes) is what each point adds to the integral."""
+        self.candidates, self.terms, c = candidates, [], len(candidates.points)
+        for process, share in zip(node.processes, shares.T, strict=True):
+            z = embed(x, process.theta)[0]
+            k, _ = process.correlate(z)
+            v, t = process.explain(k)
+            covariance = process.kernel(cdist(z, z[:c], "sqeuclidean"))[0] - v @ v[:c].T + np.outer(t, t[:c])
+            self.terms.append((covariance, share / process.spread(k)[:, 0] ** 2, process.nugget))
+        self._score()
+
+    def add(self, i: int) -> None:
+        """Condition on a run at candidate i."""
+        self.candidates.add(i)
+        for covariance, _, nugget in self.terms:
+            covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + nugget))
+        self._score()
+
+    def _score(self) -> None:
+        gains = sum(weight @ cov**2 / (np.abs(cov.diagonal()) + nugget) for cov, weight, nugget in self.terms)
+        self.gains = gains * self.candidates.new()
+
+
+def chained_i_optimal(reductions: Mapping[str, VarianceReduction]) -> Iterator[dict[str, int]]:
+    """The point at which running every code removes the most variance, again and again."""
+    while (gains := np.sum([reduction.gains for reduction in reductions.values()], axis=0)).any():
+        i = int(gains.argmax())
+        yield {name: i for name, reduction in reductions.items() if reduction.candidates.new()[i]}
+        for reduction in reductions.values():
+            reduction.add(i)
+
+
+def best_i_optimal(
+    reductions: Mapping[str, VarianceReduction], costs: Mapping[str, float]
+) -> Iterator[dict[str, int]]:
+    """The code and point that remove the most variance per unit of cost, again and again."""
+    while any(reduction.gains.any() for reduction in reductions.values()):
+        name = max(reductions, key=lambda name: reductions[name].gains.max() / costs[name])
+        i = int(reductions[name].gains.argmax())
+        yield {name: i}
+        reductions[name].add(i)
+
+
+def draw_cloud(d: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Points in [0, 1]^d and their weights in an integral.
+
+    Errors are largest at the edges, where few points fall. So half the points follow the arcsine law, which
+    crowds the edges, and importance weights undo the bias.
+    """
+    u = stats.qmc.Sobol(d, seed=rng).random(2 * N_CANDIDATES)
+    edgy = slice(N_CANDIDATES // 2, 3 * N_CANDIDATES // 2)
+    u[edgy] = np.sin(np.pi / 2 * u[edgy]) ** 2
+    u = 1e-4 + (1 - 2e-4) * u  # stay out of the far tails of unbounded inputs
+    return u, 1 / (1 + np.prod(1 / (np.pi * np.sqrt(u * (1 - u))), axis=1))
+
+
+# The model
+
+
+class Runs(NamedTuple):
+    arguments: Arguments
+    values: Array
+
+
+class NestedGP:
+    """A surrogate of a loop-free network of codes, made of a Gaussian process per code.
+
+    `inputs` maps names to frozen continuous scipy.stats distributions or (low, high) pairs. `codes` may come in
+    any order; the output is that of the code that no other reads. The fit depends only on the runs and the seed.
+
+    runs_ holds every finished run as {code: (arguments, values)}, cost_ their cost, and failed_ the arguments
+    that gave NaN or inf, as {code: arguments}. A pickle leaves the functions out: to run codes after loading
+    one, set `model.codes = codes`.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], codes: Sequence[Code], seed: int | None = 0) -> None:
+        names, self._laws = _read_inputs(inputs)
+        if names is None:
+            raise ValueError("inputs must be a dict, since the codes refer to the inputs by name")
+        self._names, self.codes, self.seed = names, [Code(*code) for code in codes], seed
+        self._wiring = _read_wiring(names, self.codes)
+        self._costs = {code.name: float(code.cost) for code in self.codes}
+        self._output = list(self._wiring)[-1]
+        self._shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, ())  # of one run's value, by name
+        self._curves: dict[str, tuple[Array, Array]] = {}  # scores = (curve - centre) @ projection
+        self._fitted_to: dict[str, list[int]] = {}
+        self.nodes_: dict[str, Node] = {}
+        self.runs_: dict[str, Runs] = {}
+        self.failed_: dict[str, Arguments] = {}
+
+    @property
+    def cost_(self) -> float:
+        return float(sum(cost * self._count(name) for name, cost in self._costs.items()))
+
+    def sample(self, n: int) -> Array:
+        """A space-filling design, (n, d), in physical units."""
+        n = _read_count(n, MAX_RUNS)
+        return self._physical(space_filling(n, len(self._names), np.random.default_rng(self.seed)))
+
+    def fit(self, X: ArrayLike, outputs: Mapping[str, ArrayLike] | None = None) -> Self:
+        """Run every code at X, or take their recorded `outputs`, and fit to these and all earlier runs."""
+        X = _read_points(X, len(self._names), self._names)
+        if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS and not self.runs_:
+            raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
+        if outputs is None:
+            self._run_network(X)
+        elif missing := [name for name in self._wiring if name not in outputs]:
+            raise ValueError(f"outputs lacks the codes {missing}: give a dict with an array for every code")
+        else:
+            values = dict(zip(self._names, X.T, strict=True))
+            values |= {name: _read_numbers(outputs[name], f"outputs[{name!r}]") for name in self._wiring}
+            self._record({name: ([values[s] for s in sources], values[name]) for name, sources in self._wiring.items()})
+        self._refit()
+        return self
+
+    def predict(self, X: ArrayLike) -> Array:
+        """The mean of Y_nest^lin, (n,) or (n, m) as the last code returns."""
+        return self._evaluate(lambda values: (compose(self.nodes_, self._wiring, values),), X)[0]
+
+    def posterior(self, X: ArrayLike, method: str = "linear") -> Posterior:
+        """The output's mean and standard deviation: "linear" is Y_nest^lin, "monte_carlo" samples Y_nest."""
+
+        def linear(values: dict[str, Array]) -> Posterior:
+            effects = np.dstack(list(linearise(self.nodes_, self._wiring, values).values()))
+            return Posterior(values[self._output], np.hypot.reduce(np.abs(effects), axis=2))
+
+        if method == "linear":
+            return Posterior(*self._evaluate(linear, X))
+        if method != "monte_carlo":
+            raise ValueError(f'method must be "linear" or "monte_carlo", not {method!r}')
+        self._refit()
+        columns = sum(len(node.processes) for node in self.nodes_.values())
+        draws = stats.qmc.MultivariateNormalQMC(np.zeros(columns), seed=self.seed).random(64)
+        draws = np.vstack([draws, -draws])
+        return Posterior(*self._evaluate(lambda v: monte_carlo(self.nodes_, self._wiring, v, draws), X, len(draws)))
+
+    def ask(self, n: int, strategy: str = "best") -> dict[str, Arguments]:
+        """The next runs, as {code: arguments}: n in all for "best", n of each code for the other strategies.
+
+        Where a code reads another, its argument is the other's predicted output.
+        """
+        n = _read_count(n, MAX_BATCH)
+        X, picks = self._plan(strategy, list(self._wiring))
+        return self._arguments(X, list(islice(picks, n)))
+
+    def tell(self, runs: Mapping[str, tuple[Sequence[ArrayLike], ArrayLike]]) -> Self:
+        """Add runs, given as {code: (arguments, values)}, and refit once every code has three.
+
+        Values that are NaN or inf go to failed_ and raise a ValueError, after all other runs are stored.
+        """
+        self._record(runs)
+        if not self._starved():
+            self._refit()
+        return self
+
+    def enrich(self, budget: float, strategy: str = "best") -> Self:
+        """Run the codes where they help most, at a further cost of at most `budget`.
+
+        "best" runs one code at a time, "chained" the whole network at one point, and "clustering" each code
+        where it has the widest gap. The model is refitted whenever a code's runs have grown by a tenth.
+        """
+        if not 0 <= budget < np.inf:
+            raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
+        self._check_functions()
+        self._refit()
+        limit, whole = self.cost_ + budget * (1 + 1e-12), sum(self._costs.values())
+        if budget > sum(cost * (MAX_RUNS - self._count(name)) for name, cost in self._costs.items()):
+            raise ValueError(f"budget={budget} buys more than the {MAX_RUNS} runs that each code can hold: lower it")
+
+        def can_run(name: str, planned: Counter[str]) -> bool:
+            spent = self.cost_ + sum(self._costs[code] * count for code, count in planned.items())
+            price = self._costs[name] if strategy == "best" else whole
+            return spent + price <= limit and self._count(name) + planned[name] < MAX_RUNS
+
+        while True:
+            batch, planned, before = [], Counter[str](), self.cost_
+            X, picks = self._plan(strategy, [name for name in self._wiring if can_run(name, planned)])
+            for pick in picks:
+                if not all(can_run(name, planned) for name in pick):
+                    break
+                batch.append(pick)
+                planned.update(pick.keys())
+                if any(count >= self._count(name) / GROW for name, count in planned.items()):
+                    break
+            if strategy == "chained":
+                self._run_network(X[[max(pick.values()) for pick in batch]])
+            else:
+                for name, arguments in self._arguments(X, batch).items():
+                    self._run(name, arguments)
+            if self.cost_ == before:
+                return self
+            self._refit()
+            logger.info("ran %s: cost %g of %g", dict(planned), self.cost_, limit)
+
+    def __repr__(self) -> str:
+        runs = ", ".join(f"{name}: {self._count(name)} runs" for name in self._wiring)
+        return f"NestedGP({len(self._names)} inputs; {runs}; cost {self.cost_:g})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"codes": [Code(*code)._replace(function=None) for code in self.codes]}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), codes=list(self.codes))
+        return twin
+
+    # From runs to predictions
+
+    def _refit(self) -> None:
+        """Bring up to date each node whose runs have changed, or the scores of a curve that it reads."""
+        if starved := self._starved():
+            raise ValueError(f"the model is not fitted: call fit first, or tell {MIN_RUNS} or more runs of {starved}")
+        for name, sources in self._wiring.items():
+            counts = [self._count(code) for code in (name, *sources) if code == name or code in self._curves]
+            if self._fitted_to.get(name) == counts:
+                continue
+            arguments, values = self.runs_[name]
+            if name != self._output and _columns(values).shape[1] > MAX_VECTOR:
+                units = column_units(values)
+                units[units == 0] = np.inf
+                self._curves[name] = values.mean(axis=0), principal_axes(values / units) / units[:, None]
+            relevance = [
+                np.sqrt(spans / spans[0]) ** (2 * REL) if source in self._curves and spans[0] else np.ones(len(spans))
+                for source in sources
+                for spans in [self._reduce(source, self.runs_[source].values).std(axis=0) if source in self.runs_ else np.ones(1)]
+            ]
+            X = self._features(name, arguments)
+            _check_size(f"code {name!r}", *X.shape)
+            self.nodes_[name] = Node(X, self._reduce(name, values), self.seed, np.concatenate(relevance))
+            self._fitted_to[name] = counts
+
+    def _reduce(self, name: str, value: Array) -> Array:
+        if name not in self._curves:
+            return _columns(value)
+        centre, projection = self._curves[name]
+        return (value - centre) @ projection
+
+    def _features(self, name: str, arguments: Arguments) -> Array:
+        return np.hstack([self._reduce(*pair) for pair in zip(self._wiring[name], arguments, strict=True)])
+
+    def _by_name(self, X: Array) -> dict[str, Array]:
+        return {name: X[:, [j]] for j, name in enumerate(self._names)}
+
+    def _evaluate(self, work: Callable[..., tuple[Array, ...]], X: ArrayLike, draws: int = 1) -> list[Array]:
+        self._refit()
+        X, shape = _read_points(X, len(self._names), self._names), self._shapes[self._output]
+        width = draws * (max(map(self._count, self._wiring)) + 4 * sum(shape))
+        return in_chunks(lambda rows: work(self._by_name(rows)), X, width, shape)
+
+    # Choosing runs
+
+    def _physical(self, u: Array) -> Array:
+        return np.column_stack([law.ppf(column) for law, column in zip(self._laws, u.T, strict=True)])
+
+    def _plan(self, strategy: str, names: list[str]) -> tuple[Array, Iterator[dict[str, int]]]:
+        """A fresh cloud X, and the rows of it at which the named codes should run, most useful first."""
+        if strategy not in ("best", "chained", "clustering"):
+            raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
+        self._refit()
+        entropy = None if self.seed is None else [self.seed, sum(map(self._count, self._wiring))]
+        u, weights = draw_cloud(len(self._names), np.random.default_rng(entropy))
+        X = self._physical(u)
+        values = self._by_name(X)
+        effects = linearise(self.nodes_, self._wiring, values)
+        cloud = {name: node.scale(features(values, self._wiring[name])) for name, node in self.nodes_.items()}
+        ran = {name: node.scale(self._features(name, self.runs_[name].arguments)) for name, node in self.nodes_.items()}
+
+        viable = np.ones(len(X), dtype=bool)  # a point nearer to a failure than to a finished run is given up
+        for name, arguments in self.failed_.items():
+            failed = self.nodes_[name].scale(self._features(name, arguments))
+            viable &= cdist(cloud[name], failed).min(axis=1) > cdist(cloud[name], ran[name]).min(axis=1)
+        if not viable[:N_CANDIDATES].any():
+            return X, iter([])
+        candidates = {name: Candidates(cloud[name][viable][: viable[:N_CANDIDATES].sum()], ran[name]) for name in names}
+        if strategy == "clustering":
+            return X[viable], clustering(candidates)
+
+        units, reductions = self.nodes_[self._output].y_unit, {}
+        for name in names:
+            shares = (effects[name][viable] / np.where(units > 0, units, np.inf)[:, None]) ** 2
+            node = self.nodes_[name]
+            shares = shares[:, :, 0] if name == self._output and len(node.processes) > 1 else shares.sum(axis=1)
+            shares = (shares + 1e-100) * weights[viable, None]  # with nothing to learn, still spread the runs out
+            reductions[name] = VarianceReduction(node, cloud[name][viable], shares, candidates[name])
+        picks = chained_i_optimal(reductions) if strategy == "chained" else best_i_optimal(reductions, self._costs)
+        return X[viable], picks
+
+    def _arguments(self, X: Array, picks: list[dict[str, int]]) -> dict[str, Arguments]:
+        """What to call each code with, at the rows of X picked for it."""
+        values = self._by_name(X)
+        compose(self.nodes_, self._wiring, values)
+
+        def argument(source: str, rows: list[int]) -> Array:
+            if source not in self._curves:
+                return values[source][rows].reshape(-1, *self._shapes[source])
+            arguments, curves = self.runs_[source]  # the code needs the whole curve, of which scores are a summary
+            node = Node(self._features(source, arguments), curves, self.seed)
+            return node.predict(features(values, self._wiring[source])[rows])[0]
+
+        rows = {name: [pick[name] for pick in picks if name in pick] for name in self._wiring}
+        return {name: tuple(argument(s, rows[name]) for s in self._wiring[name]) for name in rows if rows[name]}
+
+    # Running codes and keeping their runs
+
+    def _count(self, name: str) -> int:
+        return len(self.runs_[name].values) if name in self.runs_ else 0
+
+    def _starved(self) -> list[str]:
+        return [name for name in self._wiring if self._count(name) < MIN_RUNS]
+
+    def _check_functions(self) -> None:
+        if absent := [code[0] for code in self.codes if code[1] is None]:
+            raise ValueError(f"the codes {absent} have no function: set model.codes, or use outputs, ask and tell")
+
+    def _run_network(self, X: Array) -> None:
+        """Run each code on the true outputs of those before it. Rows at which one has failed go no further."""
+        self._check_functions()
+        values = dict(zip(self._names, X.T, strict=True))
+        for name, sources in self._wiring.items():
+            if len(values[self._names[0]]):
+                finished, output = self._run(name, tuple(values[source] for source in sources))
+                values = {source: value[finished] for source, value in values.items()} | {name: output}
+
+    def _run(self, name: str, arguments: Arguments) -> tuple[NDArray[np.bool_], Array]:
+        """Call a code at the rows that it has not seen. Returns which rows have a value, and those values."""
+        keys = _row_keys(arguments)
+        seen = {*_row_keys(self.failed_.get(name)), *_row_keys(self.runs_.get(name, [None])[0])}
+        if new := list({key: i for i, key in enumerate(keys) if key not in seen}.values()):
+            _check_size(f"code {name!r}", self._count(name) + len(new), 1)
+            call, function = tuple(a[new] for a in arguments), {code[0]: code[1] for code in self.codes}[name]
+            try:
+                output = function(*(argument.copy() for argument in call))  # type: ignore[misc]
+            except Exception as error:
+                raise RuntimeError(f"code {name!r} raised {error!r} at {self._describe(name, call)}") from error
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note(f"code {name!r} was interrupted at {self._describe(name, call)}")
+                raise
+            self._record({name: (call, output)})
+        known, values = self.runs_.get(name, Runs((), np.empty(0)))
+        rows = {key: i for i, key in enumerate(_row_keys(known))}
+        return np.array([key in rows for key in keys]), values[[rows[key] for key in keys if key in rows]]
+
+    def _record(self, runs: Mapping[str, Any]) -> None:
+        """Check all the runs, store those that are new, and only then complain of any that failed."""
+        shapes, finished, failed, complaints = dict(self._shapes), dict(self.runs_), dict(self.failed_), []
+        for name, pair in runs.items():
+            if name not in self._wiring:
+                raise ValueError(f"{name!r} is not a code: the codes are {list(self._wiring)}")
+            arguments, values = _read_runs(name, self._wiring[name], pair, shapes)
+            good = np.isfinite(_columns(values)).all(axis=1)
+            if good.any():
+                old = (*finished[name].arguments, finished[name].values) if name in finished else None
+                *merged, outputs = _merge(old, tuple(array[good] for array in (*arguments, values)))
+                _check_size(f"code {name!r}", len(outputs), 1)
+                finished[name] = Runs(tuple(merged), outputs)
+            if not good.all():
+                bad = tuple(argument[~good] for argument in arguments)
+                failed[name] = _merge(failed.get(name), bad)
+                complaints.append(f"code {name!r} gave NaN or inf in {len(bad[0])} runs, at {self._describe(name, bad)}")
+        self._shapes, self.runs_, self.failed_ = shapes, finished, failed
+        if complaints:
+            raise ValueError(f"{'; '.join(complaints)}. The other runs are kept; carry on, and these will be avoided")
+
+    def _describe(self, name: str, arguments: Arguments) -> str:
+        texts = (np.array2string(argument, threshold=50, floatmode="unique") for argument in arguments)
+        return ", ".join(f"{source}={text}" for source, text in zip(self._wiring[name], texts, strict=True))
+
+
+def _columns(array: Array) -> Array:
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _row_keys(arrays: Arguments | None) -> list[bytes]:
+    return [row.tobytes() for row in np.column_stack(arrays) + 0.0] if arrays else []  # adding 0 turns -0 into 0
+
+
+def _merge(old: Arguments | None, new: Arguments) -> Arguments:
+    """The old rows and then the new, each only once."""
+    arrays = tuple(map(np.concatenate, zip(old, new, strict=True))) if old else new
+    rows = list({key: i for i, key in enumerate(_row_keys(arrays))}.values())
+    return tuple(array[rows] for array in arrays)
+
+
+# Reading the user's arguments
+
+
+def _read_wiring(names: list[str], codes: list[Code]) -> dict[str, tuple[str, ...]]:
+    """The names that each code reads, upstream codes first and the output last."""
+    known = Counter([*names, *(code.name for code in codes)])
+    if duplicates := [name for name, count in known.items() if count > 1]:
+        raise ValueError(f"duplicate names {duplicates}: give each input and code its own")
+    wiring = {code.name: (code.inputs,) if isinstance(code.inputs, str) else tuple(code.inputs) for code in codes}
+    for code in codes:
+        if (unknown := [source for source in wiring[code.name] if source not in known]) or not wiring[code.name]:
+            raise ValueError(f"code {code.name!r} reads unknown names {unknown}: give one or more of {list(known)}")
+        if not 0 < code.cost < np.inf:
+            raise ValueError(f"code {code.name!r} has cost {code.cost!r}: give a positive, finite number")
+    try:
+        order = list(graphlib.TopologicalSorter(dict(sorted(wiring.items()))).static_order())
+    except graphlib.CycleError as error:
+        raise ValueError(f"the codes form a loop, {' -> '.join(error.args[1])}: wrap it in one code") from None
+    if len(ends := [name for name in wiring if all(name not in sources for sources in wiring.values())]) != 1:
+        raise ValueError(f"exactly one code, the output, must be read by no other, but these are: {ends}")
+    return {name: wiring[name] for name in order if name in wiring}
+
+
+def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str, tuple[int, ...]]) -> Runs:
+    """One code's (arguments, values) as arrays that agree with `shapes`, to which new shapes are added."""
+    if len(pair) != 2 or not isinstance(pair[0], Sequence) or len(pair[0]) != len(sources):
+        raise ValueError(f"runs of code {name!r} must be (arguments, values), with a tuple of arrays for {sources}")
+    arguments = tuple(_read_numbers(a, f"argument {s!r} of code {name!r}") for s, a in zip(sources, pair[0], strict=True))
+    try:
+        values = np.ma.filled(np.ma.atleast_1d(np.ma.asarray(pair[1]) + 0.0).astype(float, casting="same_kind"), np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"code {name!r} must give a rectangular array of real numbers: {error}") from None
+    n = len(arguments[0])
+    for source, array in zip((*sources, name), (*arguments, values), strict=True):
+        if source == name and len(array) == n and not np.isfinite(array).any():
+            continue  # a batch that failed as a whole tells nothing of the shape
+        expected = (n, *shapes.setdefault(source, array.shape[1:2]))
+        if array.shape != expected or 0 in expected[1:]:
+            raise ValueError(f"in {n} runs of code {name!r}, {source!r} has shape {array.shape}, not {expected}")
+    return Runs(arguments, values)
+
+
+def _read_count(n: int, most: int) -> int:
+    if not isinstance(n, int | np.integer) or not 1 <= n <= most:
+        raise ValueError(f"n must be an integer from 1 to {most}, not {n!r}")
+    return int(n)
+
+
+def _check_size(label: str, n: int, d: int) -> None:
+    if n > MAX_RUNS:
+        raise ValueError(f"{label} has {n} runs, but an exact GP holds at most {MAX_RUNS}: use a subset")
+    if not 1 <= d <= MAX_FEATURES:
+        raise ValueError(f"{label} has {d} inputs, but a GP takes from 1 to {MAX_FEATURES}: reduce them first")
+
+
+def _read_inputs(inputs: Inputs) -> tuple[list[str] | None, list[Any]]:
+    """The inputs' names (None for a list) and their frozen distributions."""
+    names = list(inputs) if isinstance(inputs, Mapping) else None
+    if not np.iterable(inputs) or len(inputs) == 0:
+        raise ValueError(f"inputs must be a list or a dict with one entry per input, not {inputs!r}")
+    laws = []
+    for name, law in inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs):
+        if np.shape(law) == (2,):
+            low, high = _read_numbers(law, f"inputs[{name!r}]")
+            if low >= high:
+                raise ValueError(f"inputs[{name!r}] is a reversed or empty range, {law}: give (low, high)")
+            law = stats.uniform(low, high - low)
+        if not isinstance(getattr(law, "dist", None), stats.rv_continuous) or not np.isfinite(law.median()):
+            raise ValueError(
+                f"inputs[{name!r}] must be a (low, high) pair or a frozen continuous distribution "
+                "with valid parameters, such as scipy.stats.norm(0, 1)"
+            )
+        laws.append(law)
+    return names, laws
+
+
+def _read_numbers(values: ArrayLike, label: str) -> Array:
+    """An array of finite floats, or an error that names the rows at fault."""
+    try:
+        array = np.atleast_1d(np.asarray(values))
+        if array.dtype.kind == "c":
+            raise TypeError("it is complex")
+        array = array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{label} must be a rectangular array of real numbers: {error}") from None
+    if (bad := ~np.isfinite(array) | np.ma.getmask(values)).any():
+        rows = np.unique(np.nonzero(bad)[0])
+        raise ValueError(f"{label} has NaN or inf in {len(rows)} rows, {rows[:10].tolist()}: mend or remove them")
+    return array
+
+
+def _read_points(X: Any, d: int, names: list[str] | None) -> Array:
+    """X as an (n, d) array, with a DataFrame's columns taken by name."""
+    if names and hasattr(X, "columns"):
+        if missing := [name for name in names if name not in X.columns]:
+            raise ValueError(f"X lacks the columns {missing}: it has {list(X.columns)}")
+        X = X[names]
+    X = _read_numbers(X, "X")
+    if X.ndim == 1 and d == 1:
+        return X[:, None]
+    if X.ndim != 2 or X.shape[1] != d:
+        hint = "is it transposed?" if X.ndim == 2 and len(X) == d else "give one row per point"
+        raise ValueError(f"X has shape {X.shape}, not (n, {d}): {hint}")
+    return X
