@@ -57,10 +57,14 @@ MAX_FEATURES = 100  # inputs of one process
 MAX_VECTOR = 16  # an output with more columns is a curve
 MAX_BATCH = 500  # runs asked for at once
 N_CANDIDATES = 512  # for each run; the variance is integrated over twice as many points
-JITTER = 1e-15
+JITTER = 2.2e-16
 MARGIN = 0.5
+TINY = 1e-100
+MINIT, RETRY = 0, 1e-3
 LSD, LMU, XSD, YSD, PEN, NS, NSC, SCT, REL, TDF, LOW = 1.7, 0.5, 0.5, 1.5, 3, 0.1, 8, 1e-3, 1.0, lambda n: n - 1, 0.5
-CH, MINROWS, GROW = 2**16, 32, 10
+NU, SEC, TOL, CVS = 2, 1, 4e-3, lambda n: 50
+NF = 1
+CH, MINROWS, GROW = 2**16, 128, 10
 
 
 class Posterior(NamedTuple):
@@ -126,29 +130,33 @@ def embed(x: Array, theta: Array) -> tuple[Array, Array, Array]:
     return z / lengths, dz_dx / lengths, dz_dbend / lengths
 
 
-def inverse_cholesky(K: Array, noise: float) -> tuple[Array, float]:
-    """L⁻¹ where L Lᵀ = K + nugget I, and the nugget: the noise plus as little as keeps L real."""
+def cholesky(K: Array, noise: float) -> tuple[Array, float]:
+    """L such that L Lᵀ = K + nugget I, and the nugget: the noise, plus as little as rounding errors need."""
     jitter = JITTER * len(K)
     while True:
         shifted = K.copy()
         shifted.flat[:: len(K) + 1] += noise + jitter
         L, failed = lapack.dpotrf(shifted.T, lower=True, overwrite_a=True)
         if not failed:
-            return lapack.dtrtri(L, lower=True, overwrite_c=True)[0], noise + jitter
+            return L, noise + jitter
         jitter *= 10
+
+
+def solve(L: Array, B: Array, transposed: bool = False) -> Array:
+    """L⁻¹ B or L⁻ᵀ B. Multiplying by an inverse instead would drown the variance of a smooth code in rounding."""
+    return blas.dtrsm(1.0, L, B, lower=True, trans_a=transposed)
 
 
 class Process:
     """Ordinary kriging at fixed hyperparameters. The m columns of y, (n, m), share the kernel."""
 
     def __init__(self, x: Array, y: Array, kernel: Kernel, theta: Array) -> None:
-        self.kernel, self.theta = kernel, theta
-        self.z = embed(x, theta)[0]
-        self.whiten, self.nugget = inverse_cholesky(self.correlate(self.z)[0], np.exp(theta[-2]))
-        self.ones, white = self.whiten.sum(axis=1), self.whiten @ unbend(y, theta[-1])
+        self.kernel, self.theta, self.z = kernel, theta, embed(x, theta)[0]
+        self.L, self.nugget = cholesky(self.correlate(self.z)[0], np.exp(theta[-2]))
+        self.ones, white = solve(self.L, np.ones((len(x), 1)))[:, 0], solve(self.L, unbend(y, theta[-1]))
         self.level = self.ones @ white / (self.ones @ self.ones)
         residuals = white - np.outer(self.ones, self.level)
-        self.alpha = self.whiten.T @ residuals
+        self.alpha = solve(self.L, residuals, transposed=True)
         self.sigma = np.sqrt(np.sum(residuals**2, axis=0) / (len(x) - 1))
 
     def correlate(self, z: Array) -> tuple[Array, Array]:
@@ -156,7 +164,7 @@ class Process:
 
     def explain(self, k: Array) -> tuple[Array, Array]:
         """v and t such that the covariance, given the runs, is sigma² (kernel - v vᵀ + t tᵀ)."""
-        v = blas.dtrmm(1.0, self.whiten, k.T, lower=True).T
+        v = solve(self.L, k.T).T
         return v, (1 - v @ self.ones) / np.linalg.norm(self.ones)
 
     def spread(self, k: Array) -> Array:
@@ -191,32 +199,38 @@ def restricted_likelihood(x: Array, y: Array, kernel: Kernel, theta: Array) -> t
     n, noise, a = len(x), np.exp(theta[-2]), _nonzero(theta[-1])
     z, _, dz_dbend = embed(x, theta)
     K, slopes = kernel(cdist(z, z, "sqeuclidean"))
-    whiten, _ = inverse_cholesky(K, noise)
-    ones = whiten.sum(axis=1)
-    contrast = whiten - np.outer(ones, ones @ whiten / (ones @ ones))
-    P = contrast.T @ contrast
+    L, _ = cholesky(K, noise)
+    ones = solve(L, np.ones((n, 1)))
+    unit = ones / np.linalg.norm(ones)
+
+    def contrast(B: Array) -> Array:  # C B, where P = Cᵀ C
+        white = solve(L, B)
+        return white - unit * (unit.T @ white)
+
     f = unbend(y, a)
     _, dy_df, dy_da = bend(f, a)
-    df_da = -dy_da / dy_df
-    residuals = contrast @ f
-    alpha = contrast.T @ residuals
-    s = np.sum(residuals**2) + 1e-100  # y may be constant
-    loss = (n - 1) * (np.log(s) / 2 + np.log(dy_df).mean()) - np.log(whiten.diagonal()).sum() + np.log(ones @ ones) / 2
+    residuals, df_da = contrast(f), -dy_da / dy_df
+    s = np.sum(residuals**2) + TINY
+    loss = (n - 1) * (np.log(s) / 2 + np.log(dy_df).mean()) + np.log(L.diagonal()).sum() + np.log(np.linalg.norm(ones))
 
     # A length or a bend moves a column of z by dz, and so K[i, j] by -slopes[i, j] (z[i] - z[j]) (dz[i] - dz[j]).
     # Multiplying that out turns every sum over pairs into a matrix product.
-    z, dz, w = np.hstack([z, z]), np.hstack([-z, dz_dbend]), alpha.T[:, :, None]
-    dK_alpha = z * (slopes @ (dz * w)) + dz * (slopes @ (z * w)) - z * dz * (slopes @ w) - slopes @ (z * dz * w)
-    weighted = P * slopes
-    traces = np.sum(dz * (weighted @ z), axis=0) - weighted.sum(axis=1) @ (z * dz)
+    z, dz = np.hstack([z, z]), np.hstack([-z, dz_dbend])
+    alpha, u = solve(L, residuals, transposed=True).T[:, :, None], solve(L, unit, transposed=True)
+    dK_alpha = z * (slopes @ (dz * alpha) - dz * (slopes @ alpha)) + dz * (slopes @ (z * alpha))
+    dK_alpha -= slopes @ (z * dz * alpha)
+    P = blas.dsyr(-1.0, u[:, 0], lower=True, a=lapack.dpotri(L, lower=True)[0], overwrite_a=True)  # its lower half
+    W = P.T * slopes
+    traces = np.sum(dz * (W @ z + W.T @ z), axis=0) - (W.sum(axis=0) + W.sum(axis=1)) @ (z * dz)
     d_log_jacobian = np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a)
-    # Per hyperparameter, a whitened vector whose product with the residuals is -ds.
-    effects = contrast @ np.concatenate([dK_alpha, noise * w, -2 * df_da.T[:, :, None]], axis=2)
-    effects, direction = effects.reshape(-1, len(theta)) / np.sqrt(s), residuals.T.ravel() / np.sqrt(s)
-    along = direction @ effects
+
+    # Per hyperparameter, a vector whose product with the residuals is -ds.
+    changes = np.dstack([dK_alpha, noise * alpha, -2 * df_da.T])
+    changes, direction = np.vstack([contrast(c) for c in changes]) / np.sqrt(s), residuals.T.ravel() / np.sqrt(s)
+    along = direction @ changes
     gradient = np.r_[traces, noise * P.trace() / 2, (n - 1) * d_log_jacobian] - (n - 1) / 2 * along
-    effects -= np.outer(direction, along)
-    return loss, gradient, (n - 1) / 2 * effects.T @ effects
+    changes -= np.outer(direction, along)
+    return loss, gradient, (n - 1) / 2 * changes.T @ changes
 
 
 class Estimate(NamedTuple):
@@ -226,35 +240,45 @@ class Estimate(NamedTuple):
     free: NDArray[np.bool_]  # the hyperparameters that may move
 
 
-def optimise(x: Array, y: Array, start: Estimate, lengths: Array) -> Estimate:
+def optimise(x: Array, y: Array, start: Estimate, lengths: Array, steps: int = 50) -> Estimate:
     """The most probable hyperparameters, by Levenberg-Marquardt steps: about ten evaluations.
 
     The prior is log-normal around the given lengths, normal on the bends, and leans towards no noise.
     """
     d, (_, kernel, theta, free) = x.shape[1], start
     centre = np.r_[np.log(lengths), np.zeros(d + 2)]
-    precision = np.r_[np.full(d, LSD**-2), np.full(d, XSD**-2), 0, YSD**-2]
     stride = np.r_[np.ones(2 * d), 4.5, 1]  # the size of a long step
     low, high = np.r_[np.full(2 * d, -8.0), -40, -8], np.r_[np.full(d, 20.0), np.full(d, 8), 3, 8]
+    base = np.r_[np.full(d, LSD**-2), np.full(d, XSD**-2), 0, YSD**-2]
 
     def objective(theta: Array) -> tuple[float, Array, Array]:
         loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
         noise_share = 1 / (1 + JITTER * len(x) * np.exp(-theta[-2]))
-        loss += precision @ (theta - centre) ** 2 / 2 + NS * (theta[-2] - np.log(noise_share))
-        gradient += precision * (theta - centre)
+        offset, precision = theta - centre, base.copy()
+        tail = 1 + base[:d] * offset[:d] ** 2 / NU
+        precision[:d] /= tail
+        loss += NU / 2 * np.log(tail).sum() + precision[d:] @ offset[d:] ** 2 / 2 + NS * (theta[-2] - np.log(noise_share))
+        gradient += precision * offset
         gradient[-2] += NS * noise_share
-        return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision + 0.2 / stride**2 * (precision == 0))
+        precision[-2] = 0.01
+        return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision)
 
-    (loss, gradient, hessian), damping = objective(theta), 1.0
-    for iteration in range(50):
-        step = -np.linalg.solve(hessian + np.diag(damping / stride**2), gradient)
+    (loss, gradient, hessian), damping, secants = objective(theta), 1.0, []
+    for iteration in range(steps):
+        curvature = hessian
+        for s, g in secants[-SEC:] if SEC else []:
+            Hs = curvature @ s
+            curvature = curvature + np.outer(g, g / (g @ s)) - np.outer(Hs, Hs / (Hs @ s))
+        step = -np.linalg.solve(curvature + np.diag(damping / stride**2), gradient)
         step /= max(1, np.abs(step / stride).max() / 1.5)
         step = np.clip(theta + step, low, high) - theta
-        promised = -gradient @ step - step @ hessian @ step / 2
-        if promised < 0.02 and iteration > 1:
+        promised = -gradient @ step - step @ curvature @ step / 2
+        if promised < TOL * len(x) and iteration > MINIT:
             break
         trial = objective(theta + step)
         achieved = loss - trial[0]
+        if (change := trial[1] - gradient) @ step > 1e-6:
+            secants.append((step, change))
         if achieved > 0:
             theta, (loss, gradient, hessian) = theta + step, trial
         if achieved > 0.7 * promised:
@@ -273,13 +297,18 @@ def select(x: Array, y: Array, lengths: Array, rng: np.random.Generator) -> Esti
     def best(estimates: Any) -> Estimate:
         return min(estimates, key=lambda estimate: estimate.loss + PEN * estimate.free[d])
 
-    some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 3)])  # enough to find where to start from
+    some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 4)])  # enough to find where to start from
     theta = np.r_[np.log(lengths) - 1 - LMU, np.zeros(d), -9, 0]
     first = best(optimise(x[some], y[some], Estimate(0, kernel, theta, straight), lengths) for kernel in KERNELS)
     second = [optimise(x[some], y[some], Estimate(0, kernel, first.theta, bent), lengths) for kernel in KERNELS]
     if len(some) < n:
-        return best(optimise(x, y, estimate, lengths) for estimate in second)
-    return best([first, *second])
+        chosen = best(optimise(x, y, estimate, lengths) for estimate in sorted(second, key=lambda e: e.loss)[:2])
+    else:
+        chosen = best([first, *second])
+    if chosen.theta[-2] > np.log(RETRY):
+        theta[:d] = np.log(2 / n ** (1 / d)) - 1
+        chosen = best([chosen, optimise(x, y, Estimate(0, gaussian, theta, straight), lengths)])
+    return chosen
 
 
 def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate, lengths: Array) -> Array:
@@ -291,7 +320,7 @@ def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate, length
     n, ratios = len(x), []
     for fold in range(min(5, n)):
         out = np.arange(n) % 5 == fold
-        theta = optimise(x[~out], scores[~out], estimate, lengths).theta
+        theta = optimise(x[~out], scores[~out], estimate, lengths, CVS(n)).theta
         process = Process(x[~out], y[~out], estimate.kernel, theta)
         k, _ = process.correlate(embed(x[out], theta)[0])
         errors = process.level + k @ process.alpha - unbend(y[out], theta[-1])
@@ -557,17 +586,21 @@ class VarianceReduction:
             v, t = process.explain(k)
             covariance = process.kernel(cdist(z, z[:c], "sqeuclidean"))[0] - v @ v[:c].T + np.outer(t, t[:c])
             self.terms.append((covariance, share / process.spread(k)[:, 0] ** 2, process.nugget))
+        self.n = len(node.processes[0].z)
         self._score()
 
     def add(self, i: int) -> None:
         """Condition on a run at candidate i."""
         self.candidates.add(i)
+        self.n += 1
         for covariance, _, nugget in self.terms:
             covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + nugget))
         self._score()
 
     def _score(self) -> None:
         gains = sum(weight @ cov**2 / (np.abs(cov.diagonal()) + nugget) for cov, weight, nugget in self.terms)
+        gaps = self.candidates.gaps
+        gains = gains + NF * sum(weight.sum() * nugget for _, weight, nugget in self.terms) / self.n * gaps / (gaps.max() + 1e-9)
         self.gains = gains * self.candidates.new()
 
 
