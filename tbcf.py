@@ -1,0 +1,983 @@
+"""Tree-based composed functions (TBCF): a low-rank surrogate of a smooth, costly function of many inputs.
+
+G. Perrin, "Goal-oriented designs for statistical learning in high dimension", slides, IHP, 2019, after A. Nouy,
+"Higher-order principal component analysis for the approximation of tensors in tree-based low-rank formats",
+Numerische Mathematik 141(3), 2019.
+
+    import numpy as np
+    from scipy import stats
+    from tbcf import TBCF
+
+    def simulator(X):  # (n, d) -> (n,) or (n, m)
+        return np.sin(X[:, 0] + X[:, 1]) * np.exp(X[:, 2])
+
+    model = TBCF(simulator, [(0, 1), (-2, 2), stats.norm(0, 0.3)]).fit(tol=1e-6, budget=500)
+    model.predict([[0.5, 1.0, 0.1]]), model.error_, model.n_runs_
+    model.moments(), model.sobol_indices()
+
+    slides                            here
+    y, d, d_y                         function, d, m
+    T, α, S(α)                        tree, node, tree[node]
+    Ĥ_i                               Polynomials
+    x_α, the P_α well-chosen points   X[:, mask], grid
+    x_{α^c}^(1), ..., x_{α^c}^(M_α)   columns
+    z(x_α, x_{α^c})                   Z, of shape (P_α, M_α m)
+    Ŵ, U, r_α                         W, U (a node's core), rank
+    ŷ                                 Network
+
+`leaves_to_root` is the method of the slides, for a given tree, rank and degree. `grow`, further down, finds all three.
+"""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import combinations
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import linalg, special, stats
+
+Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Inputs = Sequence[Any] | Mapping[str, Any]
+Tree = list[tuple[int, ...]]  # each node's children; the d leaves come first, and parents after their children
+Run = Callable[[list[Array]], list[Array]]  # blocks of points (..., d) -> their outputs (..., m), in one batch
+
+logger = logging.getLogger(__name__)
+
+MAX_DEGREE = 100
+MAX_NUMBERS = 10**8  # the most coordinates, runs times d, in the points that are asked for at once
+
+
+class Moments(NamedTuple):
+    mean: Any
+    variance: Any
+
+
+class SobolIndices(NamedTuple):
+    first: Array  # (d,), or (d, m) for m outputs
+    total: Array
+
+
+# The leaves: orthonormal polynomials and well-chosen points
+
+# Every law is held as its quantiles at these normal scores, where the trapezoid rule converges geometrically.
+SCORES = np.linspace(-12, 12, 1537)
+MASS = np.exp(-(SCORES**2) / 2)
+REACH = np.abs(SCORES) <= 5.5  # further out, simulators meet unphysical values such as a negative radius
+
+
+def quantiles(law: Any) -> Array:
+    """The law's quantiles at SCORES. Where SciPy cannot resolve a far tail, the last value that it can is repeated."""
+    with warnings.catch_warnings(action="ignore"):
+        x = np.concatenate([law.ppf(special.ndtr(SCORES[SCORES < 0])), law.isf(special.ndtr(-SCORES[SCORES >= 0]))])
+    return np.interp(SCORES, SCORES[np.isfinite(x)], x[np.isfinite(x)])
+
+
+class Polynomials(NamedTuple):
+    """Orthonormal polynomials, by their recurrence b[k] p[k+1] = (x - a[k]) p[k] - b[k-1] p[k-1], from p[0] = 1."""
+
+    a: Array
+    b: Array
+
+    def __call__(self, x: Array) -> Array:
+        """Their values, (degree + 1, n)."""
+        p = np.ones((len(self.a) + 1, len(x)))
+        np.divide(x - self.a[:, None], self.b[:, None], out=p[1:])
+        for k in range(1, len(self.a)):
+            p[k + 1] *= p[k]
+            p[k + 1] -= self.b[k - 1] / self.b[k] * p[k - 1]
+        return p
+
+
+def orthonormal_polynomials(x: Array, mass: Array, degree: int) -> Polynomials:
+    """Stieltjes' procedure for the law that puts the given mass at each x."""
+    a, b = np.zeros(degree), np.zeros(degree)
+    previous, p = np.zeros(len(x)), np.sqrt(mass / mass.sum())
+    for k in range(degree):
+        a[k] = p @ (x * p)
+        following = (x - a[k]) * p - b[k - 1] * previous
+        b[k] = math.sqrt(following @ following)
+        previous, p = p, following / b[k]
+    return Polynomials(a, b)
+
+
+def unseen(x: Array, points: Array) -> Array:
+    """How the mean square of the polynomial that vanishes at the points is shared among the quantiles x."""
+    root = np.sqrt(MASS)
+    for point in points:
+        root *= x - point
+        root /= np.abs(root).max()
+    return root**2 / (root @ root)
+
+
+def add_leja_point(x: Array, points: Array) -> Array:
+    """The points and one more, where they see the least."""
+    return np.append(points, x[REACH][np.argmax(unseen(x, points)[REACH])])
+
+
+def leaf_space(x: Array, points: Array) -> tuple[Polynomials, Array]:
+    """The polynomials that the points determine, and the matrix from values at the points to coefficients.
+
+    At a degree so high that the tails beyond reach, where nothing was run, would rule the norm, they are cut off.
+    """
+    mass = MASS if unseen(x, points[:-1])[REACH].sum() > 1e-3 else MASS * REACH
+    polynomials = orthonormal_polynomials(x, mass, len(points) - 1)
+    return polynomials, np.linalg.inv(polynomials(points).T)
+
+
+# The composed function
+
+
+class Network(NamedTuple):
+    """A node's functions are its core's combinations of the products of its children's; the root's are the outputs."""
+
+    tree: Tree
+    polynomials: list[Polynomials]
+    cores: list[Array]  # (Q, rank) for each node: Q is degree + 1 at a leaf, else the product of the children's ranks
+
+
+def evaluate(network: Network, X: Array) -> Array:
+    """The outputs, (n, m), in chunks that fit the processor's cache."""
+    tree, polynomials, cores = network
+    d, chunk = len(polynomials), min(4096, 1 + 2**18 // max(map(len, cores)))
+    y = np.empty((len(X), cores[-1].shape[1]))
+    for start in range(0, len(X), chunk):
+        x, values = X[start : start + chunk].T, dict[int, Array]()
+        for node in range(d, len(tree)):
+            factors = [cores[c].T @ polynomials[c](x[c]) if c < d else values.pop(c) for c in tree[node]]
+            values[node] = cores[node].T @ reduce(lambda u, v: (u[:, None] * v).reshape(-1, u.shape[1]), factors)
+        y[start : start + chunk] = values[len(tree) - 1].T
+    return y
+
+
+def kron_dot(matrices: Iterable[Array], Z: Array) -> Array:
+    """The Kronecker product of the matrices, which is never formed, times Z."""
+    width = Z.shape[1]
+    for matrix in matrices:
+        Z = (matrix @ Z.reshape(matrix.shape[1], -1)).T
+    return Z.reshape(width, -1).T
+
+
+# Leaves to root, as in the slides
+#
+# A value of x_α is kept as a whole point of d coordinates, of which only those in the node's mask count.
+
+
+def node_masks(tree: Tree) -> list[Mask]:
+    """Which inputs lie under each node."""
+    masks = list(np.eye(tree.count(()), dtype=bool))
+    for children in tree[len(masks) :]:
+        masks.append(np.any([masks[child] for child in children], axis=0))
+    return masks
+
+
+def cross(mask: Mask, rows: Array, columns: Array) -> Array:
+    """Every row's x_α with every column's x_{α^c}: (rows, columns, d)."""
+    if rows.size * len(columns) > MAX_NUMBERS:
+        raise ValueError(f"a node needs over {MAX_NUMBERS // len(mask)} runs: use a tree with fewer children per node")
+    return np.where(mask, rows[:, None], columns)
+
+
+def product_grid(factors: Sequence[tuple[Mask, Array]]) -> Array:
+    """Every combination of one point from each (mask, points), in the order of the Kronecker product."""
+    grid = factors[-1][1]
+    for mask, points in reversed(factors[:-1]):
+        grid = cross(mask, points, grid).reshape(-1, len(mask))
+    return grid
+
+
+def sample(laws: Sequence[Array], n: int, rng: np.random.Generator) -> Array:
+    """n random points, from each input's quantiles."""
+    return np.column_stack([np.interp(rng.standard_normal(n), SCORES[REACH], x[REACH]) for x in laws])
+
+
+def principal_subspace(W: Array, rank: int) -> Array:
+    """U, the leading left singular vectors of the coefficients W."""
+    return np.linalg.svd(W, full_matrices=False)[0][:, :rank]
+
+
+def weights(projectors: Iterable[Array]) -> Array:
+    """How much an error at each point of a product grid counts in the RMS error: about 1, and less in the tails."""
+    factors = (np.sqrt(len(P) * np.sum(P**2, axis=0)).clip(max=1.5) for P in projectors)
+    return reduce(lambda u, v: np.outer(u, v).ravel(), factors)
+
+
+def well_chosen(values: Array) -> NDArray[np.intp]:
+    """As many rows of the values, (P, r), as there are functions: greedily, those that span the most volume."""
+    return linalg.qr(values.T, mode="r", pivoting=True)[1][: values.shape[1]]
+
+
+def plan(tree: Tree, rank: int, degree: int) -> tuple[list[int], int]:
+    """Each node's rank, and the runs that they cost. A leaf keeps all its polynomials unless reducing it saves runs."""
+    ranks, n_runs = [degree + 1] * tree.count(()), 0
+    for node, children in enumerate(tree[len(ranks) :], len(ranks)):
+        n_columns = 1 if node == len(tree) - 1 else rank
+        for leaf in (child for child in children if not tree[child]):
+            per_function = math.prod(ranks[child] for child in children if child != leaf) * n_columns
+            if (degree + 1 - rank) * per_function > (degree + 1) * rank:
+                ranks[leaf] = rank
+                n_runs += (degree + 1) * rank
+        size = math.prod(ranks[child] for child in children)
+        ranks.append(min(size, rank))
+        n_runs += size if node == len(tree) - 1 else size * rank * (size > rank)
+    return ranks, n_runs
+
+
+def levels(tree: Tree) -> list[list[int]]:
+    """The nodes by height above the leaves. Those of one level can be run in one batch."""
+    heights: list[int] = []
+    for children in tree:
+        heights.append(1 + max((heights[child] for child in children), default=-1))
+    return [np.flatnonzero(np.equal(heights, height)).tolist() for height in range(heights[-1] + 1)]
+
+
+def leaves_to_root(run: Run, laws: list[Array], tree: Tree, rank: int, degree: int, seed: int) -> Network:
+    """Find each node's principal subspace in the product of its children's, then project y on the root's."""
+    masks, ranks = node_masks(tree), plan(tree, rank, degree)[0]
+    columns = sample(laws, rank, np.random.default_rng(seed))
+    polynomials, cores, rows, projectors = [], {}, {}, {}  # a projector takes values on the rows to coefficients
+    for leaf, x in enumerate(laws):
+        points = x[SCORES == 0]
+        for _ in range(degree):
+            points = add_leja_point(x, points)
+        space, projectors[leaf] = leaf_space(x, points)
+        polynomials.append(space)
+        rows[leaf] = points[:, None] * masks[leaf]
+    for level in levels(tree):
+        parts = {node: tree[node] or (node,) for node in level}  # a leaf starts from its own polynomials
+        grids = {node: product_grid([(masks[part], rows[part]) for part in parts[node]]) for node in level}
+        if level == [len(tree) - 1]:
+            cores[level[0]] = kron_dot([projectors[child] for child in tree[-1]], run([grids[level[0]]])[0])
+            break
+        reduced = [node for node in level if ranks[node] < len(grids[node])]
+        Z = dict(zip(reduced, run([cross(masks[node], grids[node], columns) for node in reduced]), strict=True))
+        for node, grid in grids.items():
+            factors = [projectors[part] for part in parts[node]]
+            if node in reduced:
+                units = np.abs(Z[node]).max(axis=(0, 1)) + np.finfo(float).tiny  # so that every output counts
+                W = kron_dot(factors, (Z[node] / units).reshape(len(grid), -1))
+                cores[node] = principal_subspace(W, ranks[node])
+            else:
+                cores[node] = np.eye(len(grid))
+            values = kron_dot(map(np.linalg.inv, factors), cores[node])
+            chosen = well_chosen(weights(factors)[:, None] * values)
+            rows[node], projectors[node] = grid[chosen], np.linalg.inv(values[chosen])
+    return Network(tree, polynomials, [cores[node] for node in range(len(tree))])
+
+
+# Moments and Sobol indices, by contracting the tree
+
+
+def with_constants(network: Network) -> list[Array]:
+    """The same function's cores, such that every node's functions are orthonormal and the first of them is 1."""
+    cores, changes = [], list[Array]()
+    for children, core in zip(network.tree, network.cores, strict=True):
+        W = kron_dot([changes[child] for child in children], core) if children else core
+        Q, R = np.linalg.qr(W[1:])
+        cores.append(linalg.block_diag(1.0, Q))
+        changes.append(np.vstack([W[:1], R]))
+    return [*cores[:-1], W]
+
+
+def partial_variances(tree: Tree, cores: list[Array]) -> Array:
+    """Each input's first-order and total variance, (2, d), for one output's cores from `with_constants`.
+
+    Going down, y = Σ_k u_k(x_α) v_k(x_{α^c}) at each node. Its `mean` is E[v], and S Sᵀ is E[v vᵀ].
+    """
+    above = {len(tree) - 1: (np.ones(1), np.ones((1, 1)))}
+    variances = np.empty((2, tree.count(())))
+    for node, children in reversed(list(enumerate(tree))):
+        mean, S = (cores[node] @ part for part in above.pop(node))
+        if not children:
+            variances[:, node] = np.sum(mean[1:] ** 2), np.sum(S[1:] ** 2)
+        shape = [cores[child].shape[1] for child in children]
+        for axis, child in enumerate(children):
+            child_mean, child_S = (
+                part.reshape(*shape, -1).swapaxes(0, axis).reshape(shape[axis], -1) for part in (mean, S)
+            )
+            above[child] = child_mean[:, 0], np.linalg.qr(child_S.T, mode="r").T
+    return variances
+
+
+# Beyond the slides: ranks and degrees from the function
+#
+# A node keeps r values of x_α, its rows, and its samples of x_{α^c}, its columns. Rows come from the grid of the
+# children's rows, as above. When columns come likewise from the siblings' rows and the parent's columns, neighbours
+# share their runs, and a single new run, a probe, tells whether a node lacks a function.
+
+
+@dataclass(eq=False)
+class Node:
+    mask: Mask
+    rows: Array  # (r, d)
+    columns: Array  # (M, d)
+    column_weights: Array  # (M,)
+    children: list["Node"] = field(default_factory=list)
+    law: Array = field(init=False)  # at a leaf: the quantiles,
+    points: Array = field(init=False)  # and the interpolation points
+
+    # Derived by `update`
+    sizes: tuple[int, ...] = ()  # the numbers of grid points, columns and rows at the time
+    grid: Array = field(init=False)
+    polynomials: Polynomials = field(init=False)
+    factors: list[Array] = field(init=False)  # their Kronecker product takes values on the grid to coefficients
+    A: Array = field(init=False)  # y on the rows and the columns
+    Z: Array = field(init=False)  # y on the grid and the columns
+    W: Array = field(init=False)
+    U: Array = field(init=False)
+    projector: Array = field(init=False)  # from values on the rows to coefficients on U
+
+    # Found by `probe`
+    probed: tuple[int, ...] = ()  # the sizes of the node and its parent at the time
+    gain: float = 0.0  # the error that one more function should remove
+    wanted: tuple[Array, float] | None = None  # the column that this takes, if any, and its weight
+    suspect: Array | None = None  # a validation point that the node fails at, to be probed too
+
+
+def plant(tree: Tree, leaves: list[Node], anchor: Array) -> list[Node]:
+    """The leaves and the nodes above them, each of which starts with the anchor as its one row and column."""
+    nodes = leaves.copy()
+    for children, mask in zip(tree[len(leaves) :], node_masks(tree)[len(leaves) :], strict=True):
+        nodes.append(Node(mask, anchor[None], anchor[None], np.ones(1), [nodes[child] for child in children]))
+    return nodes
+
+
+def candidates(node: Node, depth: int) -> Array:
+    """Values of x_α: at depth 0 the node's rows, at depth 1 its grid, at depth 2 its children's grids combined."""
+    if depth == 0:
+        return node.rows
+    if not node.children:
+        return node.points[:, None] * node.mask
+    return product_grid([(child.mask, candidates(child, depth - 1)) for child in node.children])
+
+
+def candidate_weights(node: Node, depth: int) -> Array:
+    if depth == 2 and node.children:
+        return weights(factor for child in node.children for factor in child.factors)
+    return weights(node.factors if depth else [node.projector])
+
+
+def unused(points: Array, used: Array, mask: Mask) -> list[int]:
+    """The indices of the points that differ, within the mask, from all the used ones."""
+    seen = {point.tobytes() for point in used[:, mask]}
+    return [k for k, point in enumerate(points[:, mask]) if point.tobytes() not in seen]
+
+
+def divide(B: Array, A: Array) -> Array:
+    """B A⁻¹, by least squares."""
+    return np.linalg.lstsq(A.T, B.T, rcond=1e-15)[0].T
+
+
+def tabulate(run: Run, nodes: list[Node]) -> None:
+    """Set A and Z, making the runs that they lack in one batch."""
+    blocks = run([cross(node.mask, np.concatenate([node.rows, node.grid]), node.columns) for node in nodes])
+    for node, block in zip(nodes, blocks, strict=True):
+        table = block.reshape(len(block), -1)
+        node.A, node.Z = table[: len(node.rows)], table[len(node.rows) :]
+
+
+def update(run: Run, tree: Tree, nodes: list[Node]) -> Network:
+    """Find again, from the leaves to the root, the principal subspaces that the last additions have changed."""
+    grown = []
+    for node in nodes:
+        size = math.prod(len(child.rows) for child in node.children) if node.children else len(node.points)
+        if node.sizes != (sizes := (size, len(node.columns), len(node.rows))):
+            node.sizes, node.grid = sizes, candidates(node, 1)
+            grown.append(node)
+            if not node.children:
+                node.polynomials, projector = leaf_space(node.law, node.points)
+                node.factors = [projector]
+    tabulate(run, grown)
+    changed = set(grown)
+    for node in nodes:
+        if node in changed or changed.intersection(node.children):
+            changed.add(node)
+            node.factors = [child.projector for child in node.children] or node.factors
+            node.W = kron_dot(node.factors, node.Z)
+            node.U = principal_subspace(node.W, len(node.rows))
+            node.projector = divide(node.U.T @ node.W, node.A)
+    polynomials = [node.polynomials for node in nodes if not node.children]
+    return Network(tree, polynomials, [node.U for node in nodes[:-1]] + [nodes[-1].W])
+
+
+def new_columns(node: Node, parent: Node, rng: np.random.Generator) -> list[tuple[Array, float]]:
+    """Columns to probe, with their weights: one that shares the most runs with the parent, and the suspect."""
+    siblings, found = [child for child in parent.children if child is not node], []
+    for depth in range(3):
+        columns = product_grid([(s.mask, candidates(s, depth)) for s in siblings] + [(~parent.mask, parent.columns)])
+        if fresh := unused(columns, node.columns, ~node.mask):
+            factors = [*(candidate_weights(sibling, depth) for sibling in siblings), parent.column_weights]
+            k = fresh[rng.integers(len(fresh))]
+            found.append((columns[k], min(reduce(np.outer, factors).flat[k], 1.0)))
+            break
+    if node.suspect is not None and unused(node.suspect[None], node.columns, ~node.mask):
+        found = found * 1 + [(node.suspect, 1.0)]
+    return found
+
+
+def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
+    """Set the gain of each node that has grown, or whose parent has, from its error at a new row and a new column."""
+    trials, blocks = [], []
+    for parent, node in ((parent, node) for parent in nodes for node in parent.children):
+        size = node.sizes[0] if node.children else len(node.points) > len(node.rows)  # not at every new degree
+        if node.probed == (sizes := (size, *node.sizes[1:], *parent.sizes[:2])):
+            continue
+        # With several outputs, the columns at hand may hold more functions than the node has taken from them.
+        left_over = np.linalg.norm(node.W - node.U @ (node.U.T @ node.W)) / math.sqrt(len(node.columns))
+        node.probed, node.gain, node.wanted = sizes, float(left_over), None
+        if rows := unused(node.grid, node.rows, node.mask):
+            for column, weight in new_columns(node, parent, rng):
+                k = rows[rng.integers(len(rows))]
+                trials.append((node, weights(node.factors)[k], column, weight))
+                blocks.append(cross(node.mask, np.vstack([node.rows, node.grid[k]]), np.vstack([node.columns, column])))
+    for (node, row_weight, column, weight), block in zip(trials, run(blocks), strict=True):
+        interpolated = divide(block[-1, :-1].reshape(1, -1), node.A) @ block[:-1, -1]
+        gain = row_weight * weight * np.linalg.norm(block[-1, -1] - interpolated)
+        if gain > 2 * node.gain:  # a later choice costs more runs
+            node.gain, node.wanted = gain, (column, weight)
+
+
+def next_coefficient(leaf: Node) -> float:
+    """The size of the first polynomial coefficient that a leaf lacks, extrapolated from its last ones."""
+    W = leaf.W.reshape(len(leaf.W), len(leaf.columns), -1) * leaf.column_weights[:, None]
+    c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + 1e-300).tolist()
+    by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]
+    by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 4 else 0  # in an odd or even function, every other one is small
+    return max(by_one, min(by_two, 10 * c[-1]))
+
+
+def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) -> None:
+    """Give each node the column that it wants, and as a row the grid point where it then errs the most.
+
+    With several outputs, rows are added until the error is down to the level.
+    """
+    for node in nodes:
+        if node.wanted:
+            node.columns = np.vstack([node.columns, node.wanted[0]])
+            node.column_weights = np.append(node.column_weights, node.wanted[1])
+    tabulate(run, nodes)
+    for node in nodes:
+        residual, node.probed = node.Z - divide(node.Z, node.A) @ node.A, ()
+        while len(node.rows) < min(max_rank, *residual.shape):
+            errors = weights(node.factors) * np.linalg.norm(residual, axis=1)
+            k = max(unused(node.grid, node.rows, node.mask), key=errors.item)
+            node.rows = np.vstack([node.rows, node.grid[k]])
+            residual -= divide(residual, residual[[k]]) @ residual[[k]]
+            if np.linalg.norm(kron_dot(node.factors, residual)) <= level:
+                break
+
+
+def subtree_errors(run: Run, nodes: list[Node], x: Array) -> dict[Node, float]:
+    """The error at x if y were approximated only in the inputs under a node, for each node but the root."""
+    y, *blocks = run([x[None], *(cross(node.mask, node.rows, x[None])[:, 0] for node in nodes[:-1])])
+    values, errors = dict[Node, Array](), {}
+    for node, block in zip(nodes[:-1], blocks, strict=True):
+        factors = [values[child] for child in node.children] or [node.polynomials(x[node.mask])]
+        values[node] = reduce(np.outer, factors).ravel() @ node.U
+        errors[node] = float(np.linalg.norm(y - values[node] @ node.projector @ block))
+    return errors
+
+
+# Beyond the slides: the tree from the function
+
+
+def linear_tree(d: int) -> Tree:
+    """(((0, 1), 2), ...): the tree behind the slides' table, and the first to be tried."""
+    return [()] * d + ([(0 if leaf == 1 else d + leaf - 2, leaf) for leaf in range(1, d)] or [(0,)])
+
+
+def interactions(run: Run, anchor: Array, moved: Array) -> Array:
+    """The mixed differences of y, (d, d, m), as the inputs move in pairs from the anchor."""
+    d, alone = len(anchor), np.eye(len(anchor), dtype=bool)
+    i, j = np.triu_indices(d, 1)
+    y0, y1, y2 = run([anchor[None], np.where(alone, moved, anchor), np.where(alone[i] | alone[j], moved, anchor)])
+    H = np.zeros((d, d, y0.shape[1]))
+    H[i, j] = H[j, i] = y2 - y1[i] - y1[j] + y0
+    return H
+
+
+def cut_size(H: Array, mask: Mask) -> float:
+    """A smooth count of the independent interactions above 1 between a group of inputs and the rest."""
+    return float(np.log1p(np.linalg.svd(H[mask][:, ~mask].reshape(mask.sum(), -1), compute_uv=False)).sum())
+
+
+def find_tree(H: Array) -> Tree:
+    """Merge, again and again, the two groups of inputs whose union interacts the least with the rest."""
+    tree: Tree = [()] * len(H)
+    groups = dict(enumerate(np.eye(len(H), dtype=bool)))
+    sizes = {(a, b): cut_size(H, groups[a] | groups[b]) for a, b in combinations(groups, 2)}
+    while sizes:
+        a, b = min(sizes, key=sizes.__getitem__)
+        union = groups.pop(a) | groups.pop(b)
+        sizes = {pair: size for pair, size in sizes.items() if a not in pair and b not in pair}
+        sizes |= {(len(tree), other): cut_size(H, union | mask) for other, mask in groups.items()}
+        groups[len(tree)] = union
+        tree.append((a, b))
+    return tree
+
+
+# Beyond the slides: from a tolerance and a budget to a model
+
+
+def spread(y: Array) -> Array:
+    """The unit of each output's error: its standard deviation, or its size if it is constant."""
+    size = np.where(y.any(axis=0), np.abs(y).max(axis=0), 1)
+    std = (y / size).std(axis=0, ddof=1)
+    return size * np.where(std > 1e-14, std, 1)
+
+
+def rms(errors: Array) -> float:
+    return math.sqrt(np.mean(errors**2))
+
+
+class Growth:
+    """A network that grows in rounds, and the random validation points X that measure its error."""
+
+    def __init__(
+        self, simulator: "Simulator", laws: list[Array], tree: Tree | None, max_rank: float, max_degree: int, seed: int
+    ) -> None:
+        self.simulator, self.laws, self.max_rank, self.max_degree = simulator, laws, max_rank, max_degree
+        self.tree, self.tree_is_final = tree or linear_tree(len(laws)), tree is not None or len(laws) < 4
+        self.rng = np.random.default_rng(seed)
+        self.X = sample(laws, int(min(20, max(4, simulator.budget / 5))), self.rng)
+        # Every node starts from one point: near the centre, but not at it, where odd functions vanish.
+        self.anchor = np.array([np.interp(self.rng.uniform(-0.25, 0.25), SCORES, x) for x in laws])
+        y, at_anchor = simulator([self.X, self.anchor[None]])
+        self.mean, self.units = y.mean(axis=0), spread(y) * math.sqrt(y.shape[1])
+        sizes = np.linalg.norm(y / self.units, axis=1)
+        self.rounding = 1e-15 * sizes.max()
+        if np.linalg.norm(at_anchor / self.units) < 0.3 * np.median(sizes):  # too small to divide by
+            self.anchor = self.take(sizes.argmax())
+        self.leaves = []
+        for mask, x in zip(np.eye(len(laws), dtype=bool), laws, strict=True):
+            leaf = Node(mask, self.anchor[None], self.anchor[None], np.ones(1))
+            leaf.law, leaf.points = x, add_leja_point(x, self.anchor[mask])
+            self.leaves.append(leaf)
+        self.nodes = plant(self.tree, self.leaves, self.anchor)
+
+    def run(self, blocks: list[Array]) -> list[Array]:
+        """The outputs, in units such that the norm of an error is relative."""
+        return [y / self.units for y in self.simulator(blocks)]
+
+    def take(self, k: np.intp) -> Array:
+        """Hand a validation point over to the fit, so that it no longer counts in the error."""
+        x, self.X = self.X[k], np.delete(self.X, k, axis=0)
+        return x
+
+    def errors(self, network: Network) -> Array:
+        """The relative error at each validation point."""
+        y = self.simulator([self.X])[0]
+        return np.sqrt(np.mean(((evaluate(network, self.X) - y) / spread(y)) ** 2, axis=1))
+
+    def network(self) -> Network:
+        """The network as it now stands. Its batch also tops up the validation points, to a small share of the runs."""
+        lacking = int(min(max(20, len(self.simulator.used) / 30) - len(self.X), self.simulator.left / 10))
+        extra = sample(self.laws, lacking, self.rng) if lacking > 0 else self.X[:0]
+        tree, polynomials, cores = update(lambda blocks: self.run([*blocks, extra])[:-1], self.tree, self.nodes)
+        self.X = np.vstack([self.X, extra])
+        return Network(tree, polynomials, [*cores[:-1], cores[-1] * self.units])
+
+    def change_tree(self, tol: float) -> bool:
+        """Look for a better tree, once, when ranks have grown and the d²/2 runs that it takes are affordable."""
+        d, affordable = len(self.leaves), min(len(self.simulator.used) / 2, self.simulator.left / 4)
+        if self.tree_is_final or max(len(node.rows) for node in self.nodes[d:]) < 4 or d * (d - 1) / 2 > affordable:
+            return False
+        self.tree_is_final = True
+        H = interactions(self.run, self.anchor, np.array([leaf.points[1] for leaf in self.leaves]))
+        H /= max(tol, 1e-12, self.rounding)
+        found = find_tree(H)
+        old, new = (sum(cut_size(H, mask) for mask in node_masks(tree)[d:]) for tree in (self.tree, found))
+        if new >= 0.8 * old:  # not worth building the inner nodes again
+            return False
+        self.tree, self.nodes = found, plant(found, self.leaves, self.anchor)
+        for leaf in self.leaves:
+            leaf.probed = ()
+        return True
+
+    def gains(self, failure: Array | None = None, level: float = 0.0) -> Array:
+        """What one more function would gain at each node, followed by what one more degree would at each leaf.
+
+        Given a point where the network fails, the nodes whose error there is above the level are probed at it too.
+        """
+        errors = {} if failure is None else subtree_errors(self.run, self.nodes, failure)
+        for node, error in errors.items():
+            node.suspect, node.probed = (failure, ()) if error > level else (None, node.probed)
+        probe(self.run, self.nodes, self.rng)
+        gains = [node.gain * (len(node.rows) < min(self.max_rank, len(node.grid))) for node in self.nodes]
+        for leaf in self.leaves:
+            unexplained = errors[leaf] / 3 if errors.get(leaf, 0) > 30 * leaf.gain else 0  # so not for want of rank
+            gains.append(max(next_coefficient(leaf), unexplained) * (len(leaf.points) <= self.max_degree))
+        return np.where(np.array(gains) > self.rounding, gains, 0)
+
+    def enlarge(self, gains: Array, target: float) -> None:
+        """Take the largest gains: not those that together are under the target, nor more than half the runs left."""
+        in_parent = {c: len(n.grid) // len(c.rows) * len(n.columns) for n in self.nodes for c in n.children}
+        costs = [len(n.grid) + in_parent.get(n, 0) for n in self.nodes] + [len(n.columns) for n in self.leaves]
+        order = np.argsort(gains, kind="stable")
+        needed = (np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / 30)
+        if not (chosen := [k for k in order[needed][::-1] if costs[k] <= self.simulator.left]):
+            raise BudgetSpent
+        chosen = chosen[: max(1, int(np.searchsorted(np.cumsum(np.take(costs, chosen)), self.simulator.left / 2)))]
+        add_functions(
+            self.run, [self.nodes[k] for k in chosen if k < len(self.nodes)], gains[chosen[-1]], self.max_rank
+        )
+        for leaf in (self.leaves[k - len(self.nodes)] for k in chosen if k >= len(self.nodes)):
+            leaf.points = add_leja_point(leaf.law, leaf.points)
+
+
+def grow(growth: Growth, tol: float) -> tuple[Network, str]:
+    """The best network, and what kept it from growing further.
+
+    Probes foresee the error, but miss what lies off their grids; validation misses what is rare. Both must be content.
+    """
+    simulator, d, n_nodes = growth.simulator, len(growth.leaves), len(growth.nodes)
+    constant = [np.ones((1, 1))] * (n_nodes - 1) + [growth.mean[None]]
+    best, best_error = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant), 1.0
+    target, searched_at, idle = tol * 0.5, math.inf, 0
+    pace = 3 if simulator.budget == math.inf else 1.4  # how much the error must fall while the runs grow fourfold
+    record, deadline = math.inf, math.inf
+    with suppress(BudgetSpent):
+        while idle < 5:
+            network = growth.network()
+            errors, n_runs = growth.errors(network), len(simulator.used)
+            if (error := rms(errors)) <= best_error or error <= (best_error := rms(growth.errors(best))):
+                best, best_error = network, error
+            logger.info("%d runs, error %.2g", n_runs, best_error)
+            if best_error < record / pace:
+                record, deadline = best_error, max(4 * n_runs, 1000 + 200 * d)
+            if best_error <= 0.7 * tol:
+                deadline = min(deadline, 1.5 * n_runs)
+            if n_runs > deadline:
+                return best, "it falls too slowly, as with noise, a jump or a kink" + "; a budget buys patience" * (
+                    pace == 3
+                )
+            if error > 30 * tol and growth.change_tree(tol):
+                record = math.inf
+                continue
+            gains = growth.gains()
+            foreseen = float(np.linalg.norm(gains))
+            if foreseen <= target and error <= 0.7 * tol:
+                return network, "the tolerance is met"
+            if foreseen <= target and error < 3 * foreseen:  # nearly there: only ask more of the probes
+                target = foreseen / 2
+            elif foreseen <= target or foreseen < min(error, searched_at, 1) / 200:  # they miss something: search
+                searched_at, level = error, max(target / math.sqrt(n_nodes), min(errors.max(), 1) / n_nodes / 30)
+                gains = growth.gains(growth.take(errors.argmax()), level)
+                if np.linalg.norm(gains) <= target:
+                    target, idle = target / 2, idle + 1
+                    continue
+            growth.enlarge(gains, target)
+            idle = 0
+        return best, "the limits on rank and degree, or the precision of the outputs, allow no better"
+    return best, f"the budget of {simulator.budget} runs allows no better"
+
+
+# The simulator's runs
+
+
+class BudgetSpent(Exception):
+    """The next batch would exceed the budget."""
+
+
+class Runs:
+    """Every finished run, found by its point. Points that agree to nine digits of each input's range are one."""
+
+    def __init__(self, laws: list[Array]) -> None:
+        low, self.centre, high = np.array([np.interp([-1, 0, 1], SCORES, x) for x in laws]).T
+        self.step = (high - low) * 1e-9
+        self.salt = np.random.default_rng(0).integers(2**63, size=len(laws))
+        self.index: dict[int, int] = {}
+        self.X, self.y = [np.empty((0, len(laws)))], np.empty(0)
+
+    def keys(self, X: Array) -> list[int]:
+        """A 64-bit hash of each rounded point."""
+        return (np.rint((X - self.centre) / self.step).clip(-1e18, 1e18).astype(np.int64) @ self.salt).tolist()
+
+    def add(self, X: Array, y: Array) -> None:
+        new = {key: k for k, key in enumerate(self.keys(X)) if key not in self.index}
+        rows, n = list(new.values()), len(self.index)
+        X_all, y_all = [*self.X, X[rows]], np.concatenate([self.y, y[rows]]) if n else y[rows]
+        self.X, self.y, self.index = X_all, y_all, self.index | dict(zip(new, range(n, n + len(new)), strict=True))
+
+
+class Simulator:
+    """The function for the length of one fit: a Run that asks only for new points, and stays within the budget."""
+
+    def __init__(self, function: Callable[[Array], ArrayLike] | None, runs: Runs, budget: float) -> None:
+        self.function, self.runs, self.budget = function, runs, budget
+        self.used: set[int] = set()  # the fit steers by these, not by all the runs, so a resumed fit retraces its steps
+
+    @property
+    def left(self) -> float:
+        return self.budget - len(self.used)
+
+    def __call__(self, blocks: list[Array]) -> list[Array]:
+        if not blocks:
+            return []
+        X = np.concatenate([block.reshape(-1, block.shape[-1]) for block in blocks])
+        keys = self.runs.keys(X)
+        if new := {key: k for k, key in enumerate(keys) if key not in self.runs.index}:
+            if len(self.runs.index) + len(new) > self.budget:
+                raise BudgetSpent
+            self.call(X[list(new.values())])
+        self.used.update(keys)
+        y = self.runs.y.reshape(len(self.runs.y), -1)[[self.runs.index[key] for key in keys]]
+        parts = np.split(y, np.cumsum([math.prod(block.shape[:-1]) for block in blocks[:-1]], dtype=int))
+        return [part.reshape(*block.shape[:-1], y.shape[1]) for part, block in zip(parts, blocks, strict=True)]
+
+    def call(self, X: Array) -> None:
+        """Run the function, and record what succeeded before reporting what did not."""
+        if self.function is None:
+            raise ValueError("more runs are needed, but the model has no function: set model.function")
+        y = np.ma.asarray(self.function(X.copy()))
+        shape = (len(X), *(self.runs.y.shape[1:] if self.runs.index else y.shape[1:2]))
+        if not 0 < y.size == math.prod(shape) or (len(X) > 1 and len(y) != len(X)) or y.dtype.kind == "c":
+            raise ValueError(
+                f"the function returned {y.dtype} of shape {y.shape} for {len(X)} points: "
+                "it must return real numbers, of shape (n,) or (n, m), with the same m in every run"
+            )
+        values = y.astype(float).filled(np.nan).reshape(shape)
+        finite = np.isfinite(values).reshape(len(X), -1).all(axis=1)
+        self.runs.add(X[finite], values[finite])
+        if not finite.all():
+            raise ValueError(
+                f"the function returned NaN or inf at {np.sum(~finite)} of {len(X)} points, such as "
+                f"{X[~finite][0].tolist()}. The finite runs are kept: mend the function and call fit again"
+            )
+
+
+# The model
+
+
+class TBCF:
+    """A surrogate of function, which maps (n, d) points to (n,) or (n, m) outputs.
+
+    inputs is a list, or a dict by name, of independent frozen scipy.stats distributions or (low, high) pairs.
+    runs is an earlier model's `runs_`, which are not made again. The same seed asks for the same points.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Array], ArrayLike] | None,
+        inputs: Inputs,
+        runs: tuple[ArrayLike, ArrayLike] | None = None,
+        seed: int = 0,
+    ) -> None:
+        if function is not None and not callable(function):
+            raise ValueError(f"function must be callable, not a {type(function).__name__}")
+        self.function, self.seed = function, seed
+        self._names, laws = _read_inputs(inputs)
+        self._laws = [quantiles(law) for law in laws]
+        for name, x in zip(self._names or range(len(laws)), self._laws, strict=True):
+            if unseen(x, x[SCORES == 0].repeat(2))[REACH].sum() < 1e-3:
+                raise ValueError(
+                    f"the tails of inputs[{name!r}] are too heavy for polynomials: truncate it, or "
+                    "give a tamer variable, such as its logarithm, and transform that inside the function"
+                )
+        self._runs = Runs(self._laws)
+        self._network: Network | None = None
+        if runs is not None:
+            self._runs.add(*_read_runs(runs, len(laws), self._names))
+
+    def fit(
+        self,
+        tol: float = 1e-6,
+        budget: int | None = None,
+        tree: Any = None,
+        rank: int | None = None,
+        degree: int | None = None,
+    ) -> Self:
+        """Run the function until the RMS error is under tol standard deviations, or warn and say why it is not.
+
+        budget bounds `n_runs_`, earlier runs included. tree is nested tuples of inputs, such as ((0, (1, 2)), (3, 4)).
+        With tree, rank and degree all given, the method is the slides', and `error_` is NaN as nothing validates it.
+        Otherwise rank and degree are upper limits, and what is None is found from the function.
+        """
+        _check_settings(tol, budget, rank, degree)
+        laws, d = self._laws, len(self._laws)
+        nodes = None if tree is None else _read_tree(tree, d, self._names)
+        simulator = Simulator(self.function, self._runs, budget or math.inf)
+        needed = plan(nodes, rank, degree)[1] if nodes and rank and degree else max(d + 5, math.ceil(1.25 * (d + 1)))
+        if needed > simulator.budget:
+            raise ValueError(f"budget={budget} is too small: the least that these settings take is {needed} runs")
+        if needed * d > MAX_NUMBERS:
+            raise ValueError(f"these settings take {needed} runs, too many to hold: try fewer children per tree node")
+        try:
+            if nodes and rank and degree:
+                self._network, self.error_ = leaves_to_root(simulator, laws, nodes, rank, degree, self.seed), math.nan
+                return self
+            growth = Growth(simulator, laws, nodes, rank or math.inf, degree or MAX_DEGREE, self.seed)
+        except BudgetSpent:
+            raise ValueError(f"budget={budget} is too small: it includes {self.n_runs_} earlier runs") from None
+        network, reason = grow(growth, tol)
+        self._network, self.error_ = network, rms(growth.errors(network))
+        if self.error_ > tol:
+            warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {reason}", stacklevel=2)
+        return self
+
+    def predict(self, X: ArrayLike) -> Array:
+        """The outputs at X, (n,) or (n, m) like the function's."""
+        return self._shaped(evaluate(self._fitted(), _read_points(X, len(self._laws), self._names)))
+
+    def moments(self) -> Moments:
+        """The model's exact mean and variance."""
+        root = with_constants(self._fitted())[-1]
+        return Moments(self._shaped(root[0]), self._shaped(np.sum(root[1:] ** 2, axis=0)))
+
+    def sobol_indices(self) -> SobolIndices:
+        """The model's exact first-order and total indices; zero for a constant output."""
+        network = self._fitted()
+        *cores, root = with_constants(network)
+        root = root / (np.abs(root).max(axis=0) + np.finfo(float).tiny)
+        partial = np.stack([partial_variances(network.tree, [*cores, column[:, None]]) for column in root.T], axis=-1)
+        variance = np.sum(root[1:] ** 2, axis=0)
+        return SobolIndices(*self._shaped(partial / np.where(variance > 1e-28, variance, np.inf)))
+
+    @property
+    def runs_(self) -> tuple[Array, Array]:
+        """Every finished run, as (X, y), even after a fit that failed."""
+        return np.concatenate(self._runs.X), self._runs.y.copy()
+
+    @property
+    def n_runs_(self) -> int:
+        return len(self._runs.index)
+
+    @property
+    def tree_(self) -> Any:
+        """The tree as nested tuples of the inputs' positions, which `fit` accepts."""
+        nested: list[Any] = []
+        for node, children in enumerate(self._fitted().tree):
+            nested.append(tuple(nested[child] for child in children) or node)
+        return nested[-1]
+
+    @property
+    def ranks_(self) -> dict[tuple[int, ...], int]:
+        """The rank of every node but the root, by the positions of the inputs under it."""
+        tree, _, cores = self._fitted()
+        groups = (tuple(np.flatnonzero(mask).tolist()) for mask in node_masks(tree))
+        return {group: core.shape[1] for group, core in zip(groups, cores[:-1], strict=False)}
+
+    @property
+    def degrees_(self) -> list[int]:
+        return [len(polynomials.a) for polynomials in self._fitted().polynomials]
+
+    def __repr__(self) -> str:
+        summary = f"{len(self._laws)} inputs, {self.n_runs_} runs"
+        if self._network is None:
+            return f"TBCF({summary}, not fitted)"
+        rank, degree = max(self.ranks_.values()), max(self.degrees_)
+        return f"TBCF({summary}, ranks up to {rank}, degrees up to {degree}, error {self.error_:.2g})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"function": None}
+
+    def _fitted(self) -> Network:
+        if self._network is None:
+            raise ValueError("the model is not fitted: call fit first")
+        return self._network
+
+    def _shaped(self, values: Array) -> Any:
+        """Without the last axis, that of the outputs, if the function's result has none."""
+        return values if self._runs.y.ndim == 2 else values[..., 0][()]
+
+
+# Reading the user's arguments
+
+
+def _check_settings(tol: float, budget: int | None, rank: int | None, degree: int | None) -> None:
+    if not isinstance(tol, Real) or not 0 <= tol < math.inf:
+        raise ValueError(f"tol must be a number, 0 or more, not {tol!r}")
+    for name, value in {"budget": budget, "rank": rank, "degree": degree}.items():
+        if value is not None and not (isinstance(value, Integral) and value >= 1):
+            raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
+    if degree and degree > MAX_DEGREE:
+        raise ValueError(f"degree must be at most {MAX_DEGREE}, not {degree}")
+
+
+def _read_tree(nested: Any, d: int, names: list[str] | None) -> Tree:
+    """Nested tuples of positions or names as a Tree, without recursion, since a tree may be as deep as d."""
+    groups, leaves = [nested if isinstance(nested, tuple | list) else (nested,)], []
+    parents: list[list[int]] = []  # from the root down, with the k-th group written ~k
+    for group in groups:
+        parents.append([])
+        for child in group:
+            if isinstance(child, tuple | list) and child:
+                parents[-1].append(~len(groups))
+                groups.append(child)
+                continue
+            leaf = names.index(child) if names and isinstance(child, str) and child in names else child
+            if not isinstance(leaf, Integral) or leaf not in range(d):
+                raise ValueError(f"tree holds {child!r}: its leaves must be inputs, by name or from 0 to {d - 1}")
+            parents[-1].append(int(leaf))
+            leaves.append(int(leaf))
+    if ((counts := np.bincount(leaves, minlength=d)) != 1).any():
+        missing, repeated = np.flatnonzero(counts == 0).tolist(), np.flatnonzero(counts > 1).tolist()
+        raise ValueError(f"tree must hold each input once: it lacks {missing} and repeats {repeated}")
+    return [()] * d + [tuple(child % (d + len(groups)) for child in children) for children in reversed(parents)]
+
+
+def _read_runs(runs: Any, d: int, names: list[str] | None) -> tuple[Array, Array]:
+    if not isinstance(runs, tuple | list) or len(runs) != 2:
+        raise ValueError("runs must be a pair (X, y), such as an earlier model's runs_")
+    X, y = _read_points(runs[0], d, names), _read_numbers(runs[1], "y of runs")
+    if y.ndim > 2 or len(y) != len(X):
+        raise ValueError(f"runs has {len(X)} points, but y of shape {y.shape}: give one row of y per point")
+    return X, y
+
+
+def _read_inputs(inputs: Inputs) -> tuple[list[str] | None, list[Any]]:
+    """The inputs' names (None for a list) and their frozen distributions."""
+    names = list(inputs) if isinstance(inputs, Mapping) else None
+    if not np.iterable(inputs) or len(inputs) == 0:
+        raise ValueError(f"inputs must be a list or a dict with one entry per input, not {inputs!r}")
+    laws = []
+    for name, law in inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs):
+        if np.shape(law) == (2,):
+            low, high = _read_numbers(law, f"inputs[{name!r}]")
+            if low >= high:
+                raise ValueError(f"inputs[{name!r}] is a reversed or empty range, {law}: give (low, high)")
+            law = stats.uniform(low, high - low)
+        if not isinstance(getattr(law, "dist", None), stats.rv_continuous) or not np.isfinite(law.median()):
+            raise ValueError(
+                f"inputs[{name!r}] must be a (low, high) pair or a frozen continuous distribution "
+                "with valid parameters, such as scipy.stats.norm(0, 1)"
+            )
+        laws.append(law)
+    return names, laws
+
+
+def _read_numbers(values: ArrayLike, label: str) -> Array:
+    """An array of finite floats, or an error that names the rows at fault."""
+    try:
+        array = np.atleast_1d(np.asarray(values))
+        if array.dtype.kind == "c":
+            raise TypeError("it is complex")
+        array = array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{label} must be a rectangular array of real numbers: {error}") from None
+    if (bad := ~np.isfinite(array) | np.ma.getmask(values)).any():
+        rows = np.unique(np.nonzero(bad)[0])
+        raise ValueError(f"{label} has NaN or inf in {len(rows)} rows, {rows[:10].tolist()}: mend or remove them")
+    return array
+
+
+def _read_points(X: Any, d: int, names: list[str] | None) -> Array:
+    """X as an (n, d) array, with a DataFrame's columns taken by name."""
+    if names and hasattr(X, "columns"):
+        if missing := [name for name in names if name not in X.columns]:
+            raise ValueError(f"X lacks the columns {missing}: it has {list(X.columns)}")
+        X = X[names]
+    X = _read_numbers(X, "X")
+    if X.ndim == 1 and d == 1:
+        return X[:, None]
+    if X.ndim != 2 or X.shape[1] != d:
+        hint = "is it transposed?" if X.ndim == 2 and len(X) == d else "give one row per point"
+        raise ValueError(f"X has shape {X.shape}, not (n, {d}): {hint}")
+    return X
