@@ -55,16 +55,9 @@ logger = logging.getLogger(__name__)
 MIN_RUNS, MAX_RUNS = 3, 2000  # per code: a fit takes time n³ and memory n²
 MAX_FEATURES = 100  # inputs of one process
 MAX_VECTOR = 16  # an output with more columns is a curve
-MAX_BATCH = 500  # runs asked for at once
-N_CANDIDATES = 512  # for each run; the variance is integrated over twice as many points
-JITTER = 2.2e-16
-MARGIN = 0.5
-TINY = 1e-100
-MINIT, RETRY = 0, 1e-3
-LSD, LMU, XSD, YSD, PEN, NS, NSC, SCT, REL, TDF, LOW = 1.7, 0.5, 0.5, 1.5, 3, 0.1, 8, 1e-3, 1.0, lambda n: n - 1, 0.5
-NU, SEC, TOL, CVS = 2, 1, 4e-3, lambda n: 50
-NF = 1
-CH, MINROWS, GROW = 2**16, 128, 10
+N_SCORES = 8  # the most principal components that stand for a curve
+N_CANDIDATES = 512  # points to choose a batch from; the variance is integrated over twice as many
+EPS, TINY = np.finfo(float).eps, 1e-100
 
 
 class Posterior(NamedTuple):
@@ -74,7 +67,7 @@ class Posterior(NamedTuple):
 
 # One Gaussian process
 #
-# y = bend(f(bend(x) / lengths) + noise), with x and y scaled to [0, 1] and f a stationary process of unknown
+# bend(y) = f(bend(x) / lengths) + noise, with x and y scaled to [0, 1] and f a stationary process of unknown
 # mean and variance. The hyperparameters are theta = (d log lengths, d bends of x, log noise, bend of y).
 # A kernel maps squared distances r² to the correlations k and their slopes -2 dk/d(r²).
 
@@ -84,11 +77,6 @@ def gaussian(r2: Array) -> tuple[Array, Array]:
     return k, k
 
 
-def cauchy(r2: Array) -> tuple[Array, Array]:
-    k = 2 / (2 + r2)
-    return k, k * k
-
-
 def matern52(r2: Array) -> tuple[Array, Array]:
     r = np.sqrt(5 * np.minimum(r2, 2000))
     decay = np.exp(-r) / 3
@@ -96,26 +84,27 @@ def matern52(r2: Array) -> tuple[Array, Array]:
     return 3 * linear + r * r * decay, 5 * linear
 
 
-KERNELS = gaussian, cauchy, matern52
+KERNELS = gaussian, matern52
 
 
 def bend(u: Array, a: Any) -> tuple[Array, Array, Array]:
-    """(exp(a u) - 1) / (exp(a) - 1), and its derivatives in u and, on [0, 1], in a.
+    """log(1 + (exp(a) - 1) u) / a, and its derivatives in u and in a.
 
-    It maps [0, 1] onto itself and is the identity at a = 0. Bending lets a stationary process follow the
-    products and powers that physics is full of. Far from [0, 1] it goes on as a straight line.
+    It maps [0, 1] onto itself, is the identity at a = 0, and otherwise a shifted logarithm, which makes sums of
+    the products and powers that physics is full of. Short of its pole it goes on as a straight line.
     """
     a = _nonzero(a)
-    near = np.clip(u, -MARGIN, 1 + MARGIN)
-    value = np.expm1(a * near) / np.expm1(a)
+    c = np.expm1(a)
+    t = np.maximum(c * u, 0.3 * np.minimum(1, 1 + c) - 1)
+    value = (np.log1p(t) + (c * u - t) / (1 + t)) / a
+    return value, c / a / (1 + t), ((1 + c) * u / (1 + t) - value) / a
+
+
+def unbend(v: Array, a: Any) -> tuple[Array, Array]:
+    """The inverse of bend, and its slope. Far from [0, 1] it goes on as a straight line."""
+    a, near = _nonzero(a), np.clip(v, -0.5, 1.5)
     slope = a * np.exp(a * near) / np.expm1(a)
-    return value + slope * (u - near), slope, near * slope / a + value / np.expm1(-a)
-
-
-def unbend(v: Array, a: Any) -> Array:
-    """The inverse of bend on [0, 1]."""
-    a = _nonzero(a)
-    return np.log1p(v * np.expm1(a)) / a
+    return np.expm1(a * near) / np.expm1(a) + slope * (v - near), slope
 
 
 def _nonzero(a: Any) -> Array:
@@ -124,15 +113,14 @@ def _nonzero(a: Any) -> Array:
 
 def embed(x: Array, theta: Array) -> tuple[Array, Array, Array]:
     """The points z between which the kernel takes distances, dz/dx and dz/d(bends)."""
-    d = x.shape[1]
-    lengths = np.exp(theta[:d])
-    z, dz_dx, dz_dbend = bend(x, theta[d:-2])
+    lengths = np.exp(theta[: x.shape[1]])
+    z, dz_dx, dz_dbend = bend(x, theta[x.shape[1] : -2])
     return z / lengths, dz_dx / lengths, dz_dbend / lengths
 
 
 def cholesky(K: Array, noise: float) -> tuple[Array, float]:
     """L such that L Lᵀ = K + nugget I, and the nugget: the noise, plus as little as rounding errors need."""
-    jitter = JITTER * len(K)
+    jitter = EPS * len(K)
     while True:
         shifted = K.copy()
         shifted.flat[:: len(K) + 1] += noise + jitter
@@ -153,7 +141,7 @@ class Process:
     def __init__(self, x: Array, y: Array, kernel: Kernel, theta: Array) -> None:
         self.kernel, self.theta, self.z = kernel, theta, embed(x, theta)[0]
         self.L, self.nugget = cholesky(self.correlate(self.z)[0], np.exp(theta[-2]))
-        self.ones, white = solve(self.L, np.ones((len(x), 1)))[:, 0], solve(self.L, unbend(y, theta[-1]))
+        self.ones, white = solve(self.L, np.ones((len(x), 1)))[:, 0], solve(self.L, bend(y, theta[-1])[0])
         self.level = self.ones @ white / (self.ones @ self.ones)
         residuals = white - np.outer(self.ones, self.level)
         self.alpha = solve(self.L, residuals, transposed=True)
@@ -177,11 +165,11 @@ class Process:
         z, dz_dx, _ = embed(x, self.theta)
         k, slopes = self.correlate(z)
         f = self.level + k @ self.alpha
-        mean, dy_df, _ = bend(f, self.theta[-1])
+        mean, dy_df = unbend(f, self.theta[-1])
         std = jacobian = None
         if with_std:  # bending makes the interval lopsided: take its longer side
             reach = np.copysign(2 * self.sigma * self.spread(k), self.theta[-1])
-            std = np.abs(bend(f + reach, self.theta[-1])[0] - mean) / 2
+            std = np.abs(unbend(f + reach, self.theta[-1])[0] - mean) / 2
         if with_jacobian:
             pull = slopes @ (self.alpha[:, :, None] * self.z[:, None]).reshape(len(self.z), -1)
             df_dz = pull.reshape(*f.shape, -1) - (slopes @ self.alpha)[:, :, None] * z[:, None]
@@ -207,11 +195,10 @@ def restricted_likelihood(x: Array, y: Array, kernel: Kernel, theta: Array) -> t
         white = solve(L, B)
         return white - unit * (unit.T @ white)
 
-    f = unbend(y, a)
-    _, dy_df, dy_da = bend(f, a)
-    residuals, df_da = contrast(f), -dy_da / dy_df
+    f, df_dy, df_da = bend(y, a)
+    residuals = contrast(f)
     s = np.sum(residuals**2) + TINY
-    loss = (n - 1) * (np.log(s) / 2 + np.log(dy_df).mean()) + np.log(L.diagonal()).sum() + np.log(np.linalg.norm(ones))
+    loss = (n - 1) * (np.log(s) / 2 - np.log(df_dy).mean()) + np.log(L.diagonal()).sum() + np.log(np.linalg.norm(ones))
 
     # A length or a bend moves a column of z by dz, and so K[i, j] by -slopes[i, j] (z[i] - z[j]) (dz[i] - dz[j]).
     # Multiplying that out turns every sum over pairs into a matrix product.
@@ -234,129 +221,127 @@ def restricted_likelihood(x: Array, y: Array, kernel: Kernel, theta: Array) -> t
 
 
 class Estimate(NamedTuple):
-    loss: float
     kernel: Kernel
     theta: Array
-    free: NDArray[np.bool_]  # the hyperparameters that may move
+    bent: bool  # whether the bends may move
+    loss: float = np.inf
 
 
-def optimise(x: Array, y: Array, start: Estimate, lengths: Array, steps: int = 50) -> Estimate:
-    """The most probable hyperparameters, by Levenberg-Marquardt steps: about ten evaluations.
+def penalised_likelihood(x: Array, y: Array, estimate: Estimate) -> tuple[float, Array, Array]:
+    """The restricted likelihood with a weak prior, as a function of the hyperparameters that may move.
 
-    The prior is log-normal around the given lengths, normal on the bends, and leans towards no noise.
+    The prior is Student's t, whose heavy tails let an input that does nothing drop out. It expects lengths near
+    the size of the data and slight bends, and leans towards no noise.
     """
-    d, (_, kernel, theta, free) = x.shape[1], start
-    centre = np.r_[np.log(lengths), np.zeros(d + 2)]
-    stride = np.r_[np.ones(2 * d), 4.5, 1]  # the size of a long step
-    low, high = np.r_[np.full(2 * d, -8.0), -40, -8], np.r_[np.full(d, 20.0), np.full(d, 8), 3, 8]
-    base = np.r_[np.full(d, LSD**-2), np.full(d, XSD**-2), 0, YSD**-2]
+    (n, d), theta = x.shape, estimate.theta
+    loss, gradient, hessian = restricted_likelihood(x, y, estimate.kernel, theta)
+    offset = theta - np.r_[np.full(d, log_diagonal(x) + 0.5), np.zeros(d + 2)]
+    widths = np.r_[np.full(d, 1.7), np.full(d, 0.7), np.inf, 1.5]
+    tails = 1 + (offset / widths) ** 2 / 4
+    precision, nugget = 1 / (widths**2 * tails), np.exp(theta[-2]) + EPS * n
+    loss += 2 * np.log(tails).sum() + 0.1 * np.log(nugget)
+    gradient += precision * offset
+    gradient[-2] += 0.1 * np.exp(theta[-2]) / nugget
+    clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10  # a bend would put its pole on such a plateau
+    free = np.r_[np.ones(d), np.full(d, estimate.bent), 1, estimate.bent and y.shape[1] == 1 and not clipped]
+    return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision + 0.01)
 
-    def objective(theta: Array) -> tuple[float, Array, Array]:
-        loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
-        noise_share = 1 / (1 + JITTER * len(x) * np.exp(-theta[-2]))
-        offset, precision = theta - centre, base.copy()
-        tail = 1 + base[:d] * offset[:d] ** 2 / NU
-        precision[:d] /= tail
-        loss += NU / 2 * np.log(tail).sum() + precision[d:] @ offset[d:] ** 2 / 2 + NS * (theta[-2] - np.log(noise_share))
-        gradient += precision * offset
-        gradient[-2] += NS * noise_share
-        precision[-2] = 0.01
-        return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision)
 
-    (loss, gradient, hessian), damping, secants = objective(theta), 1.0, []
-    for iteration in range(steps):
-        curvature = hessian
-        for s, g in secants[-SEC:] if SEC else []:
-            Hs = curvature @ s
-            curvature = curvature + np.outer(g, g / (g @ s)) - np.outer(Hs, Hs / (Hs @ s))
+def log_diagonal(x: Array) -> float:
+    return np.log(max(np.sum(np.ptp(x, axis=0) ** 2), 1)) / 2
+
+
+def optimise(x: Array, y: Array, estimate: Estimate) -> Estimate:
+    """The most probable hyperparameters near the given ones, by about ten Levenberg-Marquardt steps."""
+    n, d = x.shape
+    stride = np.r_[np.ones(2 * d), 4.5, 1]  # the log noise has much further to go than the others
+    low, high = np.r_[np.full(2 * d, -8), -40, -8], np.r_[np.full(d, 20), np.full(d, 8), 3, 8]
+    loss, gradient, hessian = penalised_likelihood(x, y, estimate)
+    damping, curvature = 1.0, hessian
+    for iteration in range(50):
         step = -np.linalg.solve(curvature + np.diag(damping / stride**2), gradient)
         step /= max(1, np.abs(step / stride).max() / 1.5)
-        step = np.clip(theta + step, low, high) - theta
+        step = np.clip(estimate.theta + step, low, high) - estimate.theta
         promised = -gradient @ step - step @ curvature @ step / 2
-        if promised < TOL * len(x) and iteration > MINIT:
+        if iteration > 0 and promised < 0.004 * n:  # worth about 0.4% of the error
             break
-        trial = objective(theta + step)
-        achieved = loss - trial[0]
-        if (change := trial[1] - gradient) @ step > 1e-6:
-            secants.append((step, change))
+        trial = estimate._replace(theta=estimate.theta + step)
+        new = penalised_likelihood(x, y, trial)
+        achieved, change = loss - new[0], new[1] - gradient
         if achieved > 0:
-            theta, (loss, gradient, hessian) = theta + step, trial
+            estimate, (loss, gradient, hessian) = trial, new
         if achieved > 0.7 * promised:
             damping /= 4
         elif achieved < 0.25 * promised:
             damping = 4 * damping + 0.3
-    return Estimate(loss, kernel, theta, free)
+        curvature, pushed = hessian, hessian @ step
+        if change @ step > 1e-6:  # one BFGS update puts in the curvature just seen
+            curvature = (
+                hessian + np.outer(change, change / (change @ step)) - np.outer(pushed, pushed / (pushed @ step))
+            )
+    return estimate._replace(loss=loss)
 
 
-def select(x: Array, y: Array, lengths: Array, rng: np.random.Generator) -> Estimate:
+def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
     """The most probable kernel and hyperparameters. Bends are kept only if the runs clearly call for them."""
     n, d = x.shape
-    straight = np.r_[np.ones(d), np.zeros(d), 1, 0] > 0
-    bent = np.r_[np.ones(2 * d + 1), y.shape[1] == 1] > 0
 
-    def best(estimates: Any) -> Estimate:
-        return min(estimates, key=lambda estimate: estimate.loss + PEN * estimate.free[d])
+    def start(kernel: Kernel, log_length: float) -> Estimate:
+        return Estimate(kernel, np.r_[np.full(d, log_length), np.zeros(d), -9, 0], bent=False)
 
-    some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 4)])  # enough to find where to start from
-    theta = np.r_[np.log(lengths) - 1 - LMU, np.zeros(d), -9, 0]
-    first = best(optimise(x[some], y[some], Estimate(0, kernel, theta, straight), lengths) for kernel in KERNELS)
-    second = [optimise(x[some], y[some], Estimate(0, kernel, first.theta, bent), lengths) for kernel in KERNELS]
-    if len(some) < n:
-        chosen = best(optimise(x, y, estimate, lengths) for estimate in sorted(second, key=lambda e: e.loss)[:2])
-    else:
-        chosen = best([first, *second])
-    if chosen.theta[-2] > np.log(RETRY):
-        theta[:d] = np.log(2 / n ** (1 / d)) - 1
-        chosen = best([chosen, optimise(x, y, Estimate(0, gaussian, theta, straight), lengths)])
+    def best(*estimates: Estimate) -> Estimate:
+        return min(estimates, key=lambda estimate: estimate.loss + 3 * estimate.bent)
+
+    some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 4)])  # enough runs to get close, at little cost
+    straight = best(*(optimise(x[some], y[some], start(kernel, log_diagonal(x) - 1)) for kernel in KERNELS))
+    bent = [optimise(x[some], y[some], Estimate(kernel, straight.theta, bent=True)) for kernel in KERNELS]
+    chosen = best(straight, *bent) if len(some) == n else best(*(optimise(x, y, estimate) for estimate in bent))
+    if chosen.theta[-2] > np.log(1e-3):  # what looks like noise may be ripples a few runs wide
+        chosen = best(chosen, optimise(x, y, start(gaussian, -0.3 - np.log(n) / d)))
     return chosen
 
 
-def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate, lengths: Array) -> Array:
-    """Each column's errors in five-fold cross-validation, as a multiple of the error that was predicted.
-
-    The likelihood's own sigma is overconfident, since the hyperparameters were tuned to the same runs.
-    So each fold tunes them again.
-    """
+def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate) -> Array:
+    """Each column's error in five-fold cross-validation, as a multiple of the error predicted for all columns."""
     n, ratios = len(x), []
     for fold in range(min(5, n)):
         out = np.arange(n) % 5 == fold
-        theta = optimise(x[~out], scores[~out], estimate, lengths, CVS(n)).theta
+        theta = optimise(x[~out], scores[~out], estimate).theta  # or they would remember the runs left out
         process = Process(x[~out], y[~out], estimate.kernel, theta)
         k, _ = process.correlate(embed(x[out], theta)[0])
-        errors = process.level + k @ process.alpha - unbend(y[out], theta[-1])
-        ratios.append(errors / (process.spread(k) * np.linalg.norm(process.sigma) + 1e-100))
+        errors = process.level + k @ process.alpha - bend(y[out], theta[-1])[0]
+        ratios.append(errors / (process.spread(k) * np.linalg.norm(process.sigma) + TINY))
     return np.sqrt(np.mean(np.vstack(ratios) ** 2, axis=0))
 
 
-def fit_process(x: Array, y: Array, lengths: Array, seed: int | None) -> Process:
-    """A calibrated process for one output or one curve. x and y lie in [0, 1]."""
-    runs = np.unique(np.hstack([y, x]), axis=0)  # drops repeats, and sorts so that every fold spans the outputs
-    y, x = np.hsplit(runs, [y.shape[1]])
+def fit_process(x: Array, y: Array, seed: int | None) -> Process:
+    """A process for one output or one curve, with error bars as wide as cross-validation finds they must be."""
     scores = y if y.shape[1] == 1 else (y - y.mean(axis=0)) @ principal_axes(y) / np.sqrt(y.shape[1])
-    estimate = select(x, scores, lengths, np.random.default_rng(seed))
-    process = Process(x, y, estimate.kernel, estimate.theta)
-    ratios = cross_validate(x, y, scores, estimate, lengths)
-    size = np.linalg.norm(ratios) + 1e-100
-    factor = min(size, 10) if size > 1 else size**LOW
-    process.sigma = np.linalg.norm(process.sigma) * ratios / size * factor * stats.t.ppf(0.975, TDF(len(x))) / 1.96
+    order = np.lexsort([*x.T, scores[:, 0]])  # so that every fold spans the outputs, whatever order the runs came in
+    x, y, scores = x[order], y[order], scores[order]
+    estimate = select(x, scores, np.random.default_rng(seed))
+    process, ratios = Process(x, y, estimate.kernel, estimate.theta), cross_validate(x, y, scores, estimate)
+    ratios /= max(1, np.linalg.norm(ratios) / 10)  # a fold whose y is constant predicts no error at all
+    allowance = stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96  # the ratios rest on the few largest errors
+    process.sigma = np.linalg.norm(process.sigma) * ratios * allowance
     return process
 
 
 def principal_axes(curves: Array) -> Array:
     """The few orthonormal directions, (m, q), in which the curves differ most."""
     _, sizes, axes = np.linalg.svd(curves - curves.mean(axis=0), full_matrices=False)
-    return axes[:NSC][sizes[:NSC] >= SCT * sizes[0]][: NSC if sizes[0] else 1].T
+    return axes[: np.clip(np.sum(sizes > 1e-3 * sizes[0]), 1, N_SCORES)].T
 
 
 def column_units(values: Array) -> Array:
     """The range of each column. A curve's columns share the widest range, so that its flat tails stay flat."""
     spans = np.ptp(values, axis=0)
-    spans[spans <= 1e-15 * np.abs(values).max(axis=0)] = 0  # constant but for rounding
+    spans[spans <= 4 * EPS * np.abs(values).max(axis=0)] = 0  # constant but for rounding
     if len(spans) <= MAX_VECTOR:
         return spans
     # Quantities in different units may be laid end to end: the range jumps there, and the columns are unrelated.
     shapes = (values - values.mean(axis=0)) / np.where(spans > 0, spans, np.inf)
-    shapes /= np.linalg.norm(shapes, axis=0) + 1e-100
+    shapes /= np.linalg.norm(shapes, axis=0) + TINY
     unrelated = np.abs(np.sum(shapes[:, 1:] * shapes[:, :-1], axis=0)) < 0.99
     jumps = np.maximum(spans[1:], spans[:-1]) > 10 * np.minimum(spans[1:], spans[:-1])
     pieces = np.split(spans, 1 + np.flatnonzero(jumps & unrelated))
@@ -366,16 +351,14 @@ def column_units(values: Array) -> Array:
 class Node:
     """The surrogate of one code, in physical units: a process per output, or one for a whole curve."""
 
-    def __init__(self, X: Array, Y: Array, seed: int | None, relevance: Any = 1.0) -> None:
-        """X is (n, d) and Y is (n, m). The less relevant an input, the longer its length is expected to be."""
-        self.x_low, self.y_low, self.y_unit = X.min(axis=0), Y.min(axis=0), column_units(Y)
-        sizes, spans = np.abs(X).max(axis=0), np.ptp(X, axis=0)
-        varies = spans > 1e-15 * sizes
-        self.x_unit = np.where(varies, spans, np.where(sizes > 0, sizes, 1))
-        x, y = self.scale(X), (Y - self.y_low) / np.where(self.y_unit > 0, self.y_unit, np.inf)
-        lengths = np.full(len(spans), np.exp(LMU) * np.sqrt(max(varies.sum(), 1))) / relevance
+    def __init__(self, X: Array, Y: Array, x_spans: Array, seed: int | None) -> None:
+        """X is (n, d) and Y is (n, m). An input that never varied is measured against its own size."""
+        sizes = np.abs(X).max(axis=0)
+        self.x_low, self.x_unit = X.min(axis=0), np.where(x_spans > 4 * EPS * sizes, x_spans, sizes + (sizes == 0))
+        self.y_low, self.y_unit = Y.min(axis=0), column_units(Y)
+        y = (Y - self.y_low) / np.where(self.y_unit > 0, self.y_unit, np.inf)
         blocks = np.hsplit(y, y.shape[1]) if y.shape[1] <= MAX_VECTOR else [y]
-        self.processes = [fit_process(x, block, lengths, seed) for block in blocks]
+        self.processes = [fit_process(self.scale(X), block, seed) for block in blocks]
 
     def scale(self, X: Array) -> Array:
         return (X - self.x_low) / self.x_unit
@@ -395,9 +378,11 @@ class Node:
         return f"{len(self.processes[0].z)} runs, {kernels} kernel"
 
 
-def in_chunks(work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...]) -> list[Array]:
+def in_chunks(
+    work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...], draws: int = 1
+) -> list[Array]:
     """work(X) as arrays (n, *shape), a few rows at a time so that arrays of the given width stay in cache."""
-    rows, results = max(CH // width, MINROWS), []
+    rows, results = max(2**16 // width, 128 // draws), list[Array]()
     for start in range(0, max(len(X), 1), rows):
         parts = work(X[start : start + rows])
         results = results or [np.empty((len(X), *shape)) for _ in parts]
@@ -426,7 +411,8 @@ class GP:
         _check_size("X", *X.shape)
         if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS:
             raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
-        self.node_, self._names, self._shape = Node(X, _columns(y), self.seed), names, y.shape[1:]
+        X, y = _merge(None, (X, y))
+        self.node_, self._names, self._shape = Node(X, _columns(y), np.ptp(X, axis=0), self.seed), names, y.shape[1:]
         return self
 
     def predict(self, X: ArrayLike) -> Array:
@@ -586,21 +572,17 @@ class VarianceReduction:
             v, t = process.explain(k)
             covariance = process.kernel(cdist(z, z[:c], "sqeuclidean"))[0] - v @ v[:c].T + np.outer(t, t[:c])
             self.terms.append((covariance, share / process.spread(k)[:, 0] ** 2, process.nugget))
-        self.n = len(node.processes[0].z)
         self._score()
 
     def add(self, i: int) -> None:
         """Condition on a run at candidate i."""
         self.candidates.add(i)
-        self.n += 1
         for covariance, _, nugget in self.terms:
             covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + nugget))
         self._score()
 
     def _score(self) -> None:
         gains = sum(weight @ cov**2 / (np.abs(cov.diagonal()) + nugget) for cov, weight, nugget in self.terms)
-        gaps = self.candidates.gaps
-        gains = gains + NF * sum(weight.sum() * nugget for _, weight, nugget in self.terms) / self.n * gaps / (gaps.max() + 1e-9)
         self.gains = gains * self.candidates.new()
 
 
@@ -613,9 +595,7 @@ def chained_i_optimal(reductions: Mapping[str, VarianceReduction]) -> Iterator[d
             reduction.add(i)
 
 
-def best_i_optimal(
-    reductions: Mapping[str, VarianceReduction], costs: Mapping[str, float]
-) -> Iterator[dict[str, int]]:
+def best_i_optimal(reductions: Mapping[str, VarianceReduction], costs: Mapping[str, float]) -> Iterator[dict[str, int]]:
     """The code and point that remove the most variance per unit of cost, again and again."""
     while any(reduction.gains.any() for reduction in reductions.values()):
         name = max(reductions, key=lambda name: reductions[name].gains.max() / costs[name])
@@ -722,7 +702,7 @@ class NestedGP:
 
         Where a code reads another, its argument is the other's predicted output.
         """
-        n = _read_count(n, MAX_BATCH)
+        n = _read_count(n, N_CANDIDATES)
         X, picks = self._plan(strategy, list(self._wiring))
         return self._arguments(X, list(islice(picks, n)))
 
@@ -740,7 +720,7 @@ class NestedGP:
         """Run the codes where they help most, at a further cost of at most `budget`.
 
         "best" runs one code at a time, "chained" the whole network at one point, and "clustering" each code
-        where it has the widest gap. The model is refitted whenever a code's runs have grown by a tenth.
+        where it has the widest gap. The model is refitted whenever a code's runs have grown by a quarter.
         """
         if not 0 <= budget < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
@@ -763,7 +743,7 @@ class NestedGP:
                     break
                 batch.append(pick)
                 planned.update(pick.keys())
-                if any(count >= self._count(name) / GROW for name, count in planned.items()):
+                if any(count >= self._count(name) / 4 for name, count in planned.items()):
                     break
             if strategy == "chained":
                 self._run_network(X[[max(pick.values()) for pick in batch]])
@@ -802,14 +782,13 @@ class NestedGP:
                 units = column_units(values)
                 units[units == 0] = np.inf
                 self._curves[name] = values.mean(axis=0), principal_axes(values / units) / units[:, None]
-            relevance = [
-                np.sqrt(spans / spans[0]) ** (2 * REL) if source in self._curves and spans[0] else np.ones(len(spans))
-                for source in sources
-                for spans in [self._reduce(source, self.runs_[source].values).std(axis=0) if source in self.runs_ else np.ones(1)]
-            ]
+            spans = []
+            for source, argument in zip(sources, arguments, strict=True):
+                span = np.ptp(self._reduce(source, argument), axis=0)  # a curve's minor scores should stay minor
+                spans.append(np.full_like(span, span.max()) if source in self._curves else span)
             X = self._features(name, arguments)
             _check_size(f"code {name!r}", *X.shape)
-            self.nodes_[name] = Node(X, self._reduce(name, values), self.seed, np.concatenate(relevance))
+            self.nodes_[name] = Node(X, self._reduce(name, values), np.concatenate(spans), self.seed)
             self._fitted_to[name] = counts
 
     def _reduce(self, name: str, value: Array) -> Array:
@@ -828,7 +807,7 @@ class NestedGP:
         self._refit()
         X, shape = _read_points(X, len(self._names), self._names), self._shapes[self._output]
         width = draws * (max(map(self._count, self._wiring)) + 4 * sum(shape))
-        return in_chunks(lambda rows: work(self._by_name(rows)), X, width, shape)
+        return in_chunks(lambda rows: work(self._by_name(rows)), X, width, shape, draws)
 
     # Choosing runs
 
@@ -877,7 +856,7 @@ class NestedGP:
             if source not in self._curves:
                 return values[source][rows].reshape(-1, *self._shapes[source])
             arguments, curves = self.runs_[source]  # the code needs the whole curve, of which scores are a summary
-            node = Node(self._features(source, arguments), curves, self.seed)
+            node = Node(self._features(source, arguments), curves, self.nodes_[source].x_unit, self.seed)
             return node.predict(features(values, self._wiring[source])[rows])[0]
 
         rows = {name: [pick[name] for pick in picks if name in pick] for name in self._wiring}
@@ -939,7 +918,9 @@ class NestedGP:
             if not good.all():
                 bad = tuple(argument[~good] for argument in arguments)
                 failed[name] = _merge(failed.get(name), bad)
-                complaints.append(f"code {name!r} gave NaN or inf in {len(bad[0])} runs, at {self._describe(name, bad)}")
+                complaints.append(
+                    f"code {name!r} gave NaN or inf in {len(bad[0])} runs, at {self._describe(name, bad)}"
+                )
         self._shapes, self.runs_, self.failed_ = shapes, finished, failed
         if complaints:
             raise ValueError(f"{'; '.join(complaints)}. The other runs are kept; carry on, and these will be avoided")
@@ -991,7 +972,9 @@ def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str,
     """One code's (arguments, values) as arrays that agree with `shapes`, to which new shapes are added."""
     if len(pair) != 2 or not isinstance(pair[0], Sequence) or len(pair[0]) != len(sources):
         raise ValueError(f"runs of code {name!r} must be (arguments, values), with a tuple of arrays for {sources}")
-    arguments = tuple(_read_numbers(a, f"argument {s!r} of code {name!r}") for s, a in zip(sources, pair[0], strict=True))
+    arguments = tuple(
+        _read_numbers(a, f"argument {s!r} of code {name!r}") for s, a in zip(sources, pair[0], strict=True)
+    )
     try:
         values = np.ma.filled(np.ma.atleast_1d(np.ma.asarray(pair[1]) + 0.0).astype(float, casting="same_kind"), np.nan)
     except (TypeError, ValueError) as error:
