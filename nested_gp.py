@@ -69,26 +69,29 @@ class Posterior(NamedTuple):
 #
 # bend(y) = f(bend(x) / lengths) + noise, with x and y scaled to [0, 1] and f a stationary process of unknown
 # mean and variance. The hyperparameters are theta = (d log lengths, d bends of x, log noise, bend of y).
-# A kernel maps squared distances r² to the correlations k and their slopes -2 dk/d(r²).
+# A kernel maps squared distances r² to the correlations k and their slopes -2 dk/d(r²). It may overwrite r².
 
 
 def gaussian(r2: Array) -> tuple[Array, Array]:
-    k = np.exp(-0.5 * np.minimum(r2, 200))  # subnormal numbers would slow every product down
+    k = np.minimum(r2, 200, out=r2)  # subnormal numbers would slow every product down
+    np.exp(np.multiply(k, -0.5, out=k), out=k)
     return k, k
 
 
 def matern52(r2: Array) -> tuple[Array, Array]:
-    r = np.sqrt(5 * np.minimum(r2, 2000))
-    decay = np.exp(-r) / 3
-    linear = (1 + r) * decay
-    return 3 * linear + r * r * decay, 5 * linear
+    """k = (1 + r + r² / 3) exp(-r), with r scaled by √5. Working in place halves the time."""
+    r2 = np.multiply(np.minimum(r2, 2000, out=r2), 5, out=r2)
+    slopes, decay = np.sqrt(r2), np.empty_like(r2)
+    np.exp(np.negative(slopes, out=decay), out=decay)
+    slopes += 1
+    slopes *= decay
+    r2 *= decay
+    r2 /= 3
+    return np.add(r2, slopes, out=r2), np.multiply(slopes, 5 / 3, out=slopes)
 
 
-KERNELS = gaussian, matern52
-
-
-def bend(u: Array, a: Any) -> tuple[Array, Array, Array]:
-    """log(1 + (exp(a) - 1) u) / a, and its derivatives in u and in a.
+def bend(u: Array, a: Any) -> tuple[Array, Array]:
+    """log(1 + (exp(a) - 1) u) / a, and its slope.
 
     It maps [0, 1] onto itself, is the identity at a = 0, and otherwise a shifted logarithm, which makes sums of
     the products and powers that physics is full of. Short of its pole it goes on as a straight line.
@@ -96,8 +99,7 @@ def bend(u: Array, a: Any) -> tuple[Array, Array, Array]:
     a = _nonzero(a)
     c = np.expm1(a)
     t = np.maximum(c * u, 0.3 * np.minimum(1, 1 + c) - 1)
-    value = (np.log1p(t) + (c * u - t) / (1 + t)) / a
-    return value, c / a / (1 + t), ((1 + c) * u / (1 + t) - value) / a
+    return (np.log1p(t) + (c * u - t) / (1 + t)) / a, c / a / (1 + t)
 
 
 def unbend(v: Array, a: Any) -> tuple[Array, Array]:
@@ -111,11 +113,10 @@ def _nonzero(a: Any) -> Array:
     return np.where(np.abs(a) < 1e-7, 1e-7, a)
 
 
-def embed(x: Array, theta: Array) -> tuple[Array, Array, Array]:
-    """The points z between which the kernel takes distances, dz/dx and dz/d(bends)."""
-    lengths = np.exp(theta[: x.shape[1]])
-    z, dz_dx, dz_dbend = bend(x, theta[x.shape[1] : -2])
-    return z / lengths, dz_dx / lengths, dz_dbend / lengths
+def embed(x: Array, theta: Array) -> tuple[Array, Array]:
+    """The points z between which the kernel takes distances, and dz/dx."""
+    (z, slope), lengths = bend(x, theta[x.shape[1] : -2]), np.exp(theta[: x.shape[1]])
+    return z / lengths, slope / lengths
 
 
 def cholesky(K: Array, noise: float) -> tuple[Array, float]:
@@ -162,7 +163,7 @@ class Process:
 
     def predict(self, x: Array, with_std: bool, with_jacobian: bool) -> tuple[Array, Any, Any]:
         """The mean (n, m), the standard deviation (n, m) and the mean's Jacobian (n, m, d), or None if not asked."""
-        z, dz_dx, _ = embed(x, self.theta)
+        z, dz_dx = embed(x, self.theta)
         k, slopes = self.correlate(z)
         f = self.level + k @ self.alpha
         mean, dy_df = unbend(f, self.theta[-1])
@@ -184,40 +185,40 @@ def restricted_likelihood(x: Array, y: Array, kernel: Kernel, theta: Array) -> t
     plus the log Jacobian of the bend of y. The last is the average information, which needs only the vectors
     dK P f, and so adds little to the cost of the gradient.
     """
-    n, noise, a = len(x), np.exp(theta[-2]), _nonzero(theta[-1])
-    z, _, dz_dbend = embed(x, theta)
+    (n, d), noise, a = x.shape, np.exp(theta[-2]), _nonzero(theta)
+    (z, dz_dx), (f, df_dy) = embed(x, theta), bend(y, a[-1])
     K, slopes = kernel(cdist(z, z, "sqeuclidean"))
     L, _ = cholesky(K, noise)
     ones = solve(L, np.ones((n, 1)))
-    unit = ones / np.linalg.norm(ones)
+    size = np.linalg.norm(ones)
 
     def contrast(B: Array) -> Array:  # C B, where P = Cᵀ C
         white = solve(L, B)
-        return white - unit * (unit.T @ white)
+        return white - ones * (ones.T @ white / size**2)
 
-    f, df_dy, df_da = bend(y, a)
     residuals = contrast(f)
-    s = np.sum(residuals**2) + TINY
-    loss = (n - 1) * (np.log(s) / 2 - np.log(df_dy).mean()) + np.log(L.diagonal()).sum() + np.log(np.linalg.norm(ones))
+    s = np.vdot(residuals, residuals) + TINY
+    loss = (n - 1) * (np.log(s) / 2 - np.log(df_dy).mean()) + np.log(L.diagonal()).sum() + np.log(size)
 
     # A length or a bend moves a column of z by dz, and so K[i, j] by -slopes[i, j] (z[i] - z[j]) (dz[i] - dz[j]).
     # Multiplying that out turns every sum over pairs into a matrix product.
-    z, dz = np.hstack([z, z]), np.hstack([-z, dz_dbend])
-    alpha, u = solve(L, residuals, transposed=True).T[:, :, None], solve(L, unit, transposed=True)
+    dz_da, df_da = -x * dz_dx / np.expm1(-a[d:-2]) - z / a[d:-2], -y * df_dy / np.expm1(-a[-1]) - f / a[-1]
+    z, dz = np.hstack([z, z]), np.hstack([-z, dz_da])
+    alpha, u = solve(L, residuals, transposed=True).T[:, :, None], solve(L, ones / size, transposed=True)
     dK_alpha = z * (slopes @ (dz * alpha) - dz * (slopes @ alpha)) + dz * (slopes @ (z * alpha))
     dK_alpha -= slopes @ (z * dz * alpha)
     P = blas.dsyr(-1.0, u[:, 0], lower=True, a=lapack.dpotri(L, lower=True)[0], overwrite_a=True)  # its lower half
     W = P.T * slopes
-    traces = np.sum(dz * (W @ z + W.T @ z), axis=0) - (W.sum(axis=0) + W.sum(axis=1)) @ (z * dz)
-    d_log_jacobian = np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a)
+    traces = (dz * (W @ z + W.T @ z)).sum(axis=0) - (W.sum(axis=0) + W.sum(axis=1)) @ (z * dz)
+    d_log_jacobian = (f + a[-1] * df_da).mean() + 1 / a[-1] + 1 / np.expm1(-a[-1])
 
     # Per hyperparameter, a vector whose product with the residuals is -ds.
-    changes = np.dstack([dK_alpha, noise * alpha, -2 * df_da.T])
+    changes = np.concatenate([dK_alpha, noise * alpha, -2 * df_da.T[:, :, None]], axis=2)
     changes, direction = np.vstack([contrast(c) for c in changes]) / np.sqrt(s), residuals.T.ravel() / np.sqrt(s)
     along = direction @ changes
-    gradient = np.r_[traces, noise * P.trace() / 2, (n - 1) * d_log_jacobian] - (n - 1) / 2 * along
-    changes -= np.outer(direction, along)
-    return loss, gradient, (n - 1) / 2 * changes.T @ changes
+    gradient = np.append(traces, [noise * P.trace() / 2, (n - 1) * d_log_jacobian]) - (n - 1) / 2 * along
+    changes -= direction[:, None] * along
+    return loss, gradient, (n - 1) / 2 * (changes.T @ changes)
 
 
 class Estimate(NamedTuple):
@@ -227,24 +228,28 @@ class Estimate(NamedTuple):
     loss: float = np.inf
 
 
-def penalised_likelihood(x: Array, y: Array, estimate: Estimate) -> tuple[float, Array, Array]:
-    """The restricted likelihood with a weak prior, as a function of the hyperparameters that may move.
+def add_prior(x: Array, y: Array, kernel: Kernel, bent: bool) -> Callable[[Array], tuple[float, Array, Array]]:
+    """restricted_likelihood with a weak prior, as a function of the hyperparameters that may move.
 
     The prior is Student's t, whose heavy tails let an input that does nothing drop out. It expects lengths near
     the size of the data and slight bends, and leans towards no noise.
     """
-    (n, d), theta = x.shape, estimate.theta
-    loss, gradient, hessian = restricted_likelihood(x, y, estimate.kernel, theta)
-    offset = theta - np.r_[np.full(d, log_diagonal(x) + 0.5), np.zeros(d + 2)]
-    widths = np.r_[np.full(d, 1.7), np.full(d, 0.7), np.inf, 1.5]
-    tails = 1 + (offset / widths) ** 2 / 4
-    precision, nugget = 1 / (widths**2 * tails), np.exp(theta[-2]) + EPS * n
-    loss += 2 * np.log(tails).sum() + 0.1 * np.log(nugget)
-    gradient += precision * offset
-    gradient[-2] += 0.1 * np.exp(theta[-2]) / nugget
+    n, d = x.shape
+    counts = [d, d, 1, 1]
+    centre, width = np.repeat([log_diagonal(x) + 0.5, 0, 0, 0], counts), np.repeat([1.7, 0.7, np.inf, 1.5], counts)
     clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10  # a bend would put its pole on such a plateau
-    free = np.r_[np.ones(d), np.full(d, estimate.bent), 1, estimate.bent and y.shape[1] == 1 and not clipped]
-    return loss, gradient * free, hessian * np.outer(free, free) + np.diag(precision + 0.01)
+    free = np.repeat([True, bent, True, bent and y.shape[1] == 1 and not clipped], counts)
+
+    def objective(theta: Array) -> tuple[float, Array, Array]:
+        loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
+        tails, noise = 1 + ((theta - centre) / width) ** 2 / 4, np.exp(theta[-2])
+        precision = 1 / (width**2 * tails)
+        loss += 2 * np.log(tails).sum() + 0.1 * np.log(noise + EPS * n)
+        gradient += precision * (theta - centre)
+        gradient[-2] += 0.1 * noise / (noise + EPS * n)
+        return loss, gradient * free, hessian * free * free[:, None] + np.diag(precision + 0.01)
+
+    return objective
 
 
 def log_diagonal(x: Array) -> float:
@@ -254,32 +259,29 @@ def log_diagonal(x: Array) -> float:
 def optimise(x: Array, y: Array, estimate: Estimate) -> Estimate:
     """The most probable hyperparameters near the given ones, by about ten Levenberg-Marquardt steps."""
     n, d = x.shape
-    stride = np.r_[np.ones(2 * d), 4.5, 1]  # the log noise has much further to go than the others
-    low, high = np.r_[np.full(2 * d, -8), -40, -8], np.r_[np.full(d, 20), np.full(d, 8), 3, 8]
-    loss, gradient, hessian = penalised_likelihood(x, y, estimate)
+    stride = np.repeat([1, 4.5, 1], [2 * d, 1, 1])  # the log noise has much further to go than the others
+    low, high = np.repeat([[-8, -8, -40, -8], [20, 8, 3, 8]], [d, d, 1, 1], axis=1)
+    objective, theta = add_prior(x, y, estimate.kernel, estimate.bent), estimate.theta
+    loss, gradient, hessian = objective(theta)
     damping, curvature = 1.0, hessian
     for iteration in range(50):
         step = -np.linalg.solve(curvature + np.diag(damping / stride**2), gradient)
-        step /= max(1, np.abs(step / stride).max() / 1.5)
-        step = np.clip(estimate.theta + step, low, high) - estimate.theta
+        step = np.clip(theta + step / max(1, np.abs(step / stride).max() / 1.5), low, high) - theta
         promised = -gradient @ step - step @ curvature @ step / 2
         if iteration > 0 and promised < 0.004 * n:  # worth about 0.4% of the error
             break
-        trial = estimate._replace(theta=estimate.theta + step)
-        new = penalised_likelihood(x, y, trial)
-        achieved, change = loss - new[0], new[1] - gradient
+        trial = objective(theta + step)
+        achieved, change = loss - trial[0], trial[1] - gradient
         if achieved > 0:
-            estimate, (loss, gradient, hessian) = trial, new
+            theta, (loss, gradient, hessian) = theta + step, trial
         if achieved > 0.7 * promised:
             damping /= 4
         elif achieved < 0.25 * promised:
             damping = 4 * damping + 0.3
-        curvature, pushed = hessian, hessian @ step
+        curvature, push = hessian, hessian @ step
         if change @ step > 1e-6:  # one BFGS update puts in the curvature just seen
-            curvature = (
-                hessian + np.outer(change, change / (change @ step)) - np.outer(pushed, pushed / (pushed @ step))
-            )
-    return estimate._replace(loss=loss)
+            curvature = hessian + np.outer(change, change) / (change @ step) - np.outer(push, push) / (push @ step)
+    return estimate._replace(theta=theta, loss=loss)
 
 
 def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
@@ -293,9 +295,14 @@ def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
         return min(estimates, key=lambda estimate: estimate.loss + 3 * estimate.bent)
 
     some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 4)])  # enough runs to get close, at little cost
-    straight = best(*(optimise(x[some], y[some], start(kernel, log_diagonal(x) - 1)) for kernel in KERNELS))
-    bent = [optimise(x[some], y[some], Estimate(kernel, straight.theta, bent=True)) for kernel in KERNELS]
-    chosen = best(straight, *bent) if len(some) == n else best(*(optimise(x, y, estimate) for estimate in bent))
+    straight = best(*(optimise(x[some], y[some], start(k, log_diagonal(x) - 1)) for k in (gaussian, matern52)))
+    bent = optimise(x[some], y[some], straight._replace(bent=True))
+    rival = optimise(x[some], y[some], bent._replace(kernel=matern52 if bent.kernel is gaussian else gaussian))
+    if len(some) == n:
+        chosen = best(straight, bent, rival)
+    else:  # with more runs a kernel may catch up, but not from far behind
+        close = [each for each in (bent, rival) if each.loss <= best(bent, rival).loss + 0.1 * len(some)]
+        chosen = best(*(optimise(x, y, estimate) for estimate in close))
     if chosen.theta[-2] > np.log(1e-3):  # what looks like noise may be ripples a few runs wide
         chosen = best(chosen, optimise(x, y, start(gaussian, -0.3 - np.log(n) / d)))
     return chosen
@@ -382,7 +389,7 @@ def in_chunks(
     work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...], draws: int = 1
 ) -> list[Array]:
     """work(X) as arrays (n, *shape), a few rows at a time so that arrays of the given width stay in cache."""
-    rows, results = max(2**16 // width, 128 // draws), list[Array]()
+    rows, results = max(2**15 // width, 256 // draws), list[Array]()
     for start in range(0, max(len(X), 1), rows):
         parts = work(X[start : start + rows])
         results = results or [np.empty((len(X), *shape)) for _ in parts]
