@@ -193,9 +193,9 @@ def product_grid(factors: Sequence[tuple[Mask, Array]]) -> Array:
     return grid
 
 
-def sample(laws: Sequence[Array], n: int, rng: np.random.Generator) -> Array:
-    """n random points, from each input's quantiles."""
-    return np.column_stack([np.interp(rng.standard_normal(n), SCORES[REACH], x[REACH]) for x in laws])
+def from_scores(laws: Sequence[Array], scores: Array) -> Array:
+    """The (n, d) points that have these normal scores."""
+    return np.column_stack([np.interp(z, SCORES[REACH], x[REACH]) for x, z in zip(laws, scores.T, strict=True)])
 
 
 def principal_subspace(W: Array, rank: int) -> Array:
@@ -205,8 +205,8 @@ def principal_subspace(W: Array, rank: int) -> Array:
 
 def weights(projectors: Iterable[Array]) -> Array:
     """How much an error at each point of a product grid counts in the RMS error: about 1, and less in the tails."""
-    factors = (np.sqrt(len(P) * np.sum(P**2, axis=0)).clip(max=1.5) for P in projectors)
-    return reduce(lambda u, v: np.outer(u, v).ravel(), factors)
+    norms = (np.einsum("ij,ij->j", P, P) + 1e-300 for P in projectors)  # of the Lagrange functions, squared
+    return np.sqrt(reduce(np.multiply.outer, [len(norm) / norm.sum() * norm for norm in norms])).ravel()
 
 
 def well_chosen(values: Array) -> NDArray[np.intp]:
@@ -240,8 +240,8 @@ def levels(tree: Tree) -> list[list[int]]:
 
 def leaves_to_root(run: Run, laws: list[Array], tree: Tree, rank: int, degree: int, seed: int) -> Network:
     """Find each node's principal subspace in the product of its children's, then project y on the root's."""
-    masks, ranks = node_masks(tree), plan(tree, rank, degree)[0]
-    columns = sample(laws, rank, np.random.default_rng(seed))
+    d, masks, ranks = len(laws), node_masks(tree), plan(tree, rank, degree)[0]
+    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((rank, d)))
     polynomials, cores, rows, projectors = [], {}, {}, {}  # a projector takes values on the rows to coefficients
     for leaf, x in enumerate(laws):
         points = x[SCORES == 0]
@@ -383,7 +383,14 @@ def tabulate(run: Run, nodes: list[Node]) -> None:
         node.A, node.Z = table[: len(node.rows)], table[len(node.rows) :]
 
 
-def update(run: Run, tree: Tree, nodes: list[Node]) -> Network:
+def residual(node: Node) -> Array:
+    """What the node's rows leave unexplained of Z, weighted. Between rounds, only several outputs leave any."""
+    if node.Z.shape[1] == len(node.rows):
+        return np.zeros_like(node.Z)
+    return weights(node.factors)[:, None] * (node.Z - divide(node.Z, node.A) @ node.A)
+
+
+def update(run: Run, nodes: list[Node]) -> None:
     """Find again, from the leaves to the root, the principal subspaces that the last additions have changed."""
     grown = []
     for node in nodes:
@@ -402,46 +409,43 @@ def update(run: Run, tree: Tree, nodes: list[Node]) -> Network:
             node.factors = [child.projector for child in node.children] or node.factors
             node.W = kron_dot(node.factors, node.Z)
             node.U = principal_subspace(node.W, len(node.rows))
-            node.projector = divide(node.U.T @ node.W, node.A)
-    polynomials = [node.polynomials for node in nodes if not node.children]
-    return Network(tree, polynomials, [node.U for node in nodes[:-1]] + [nodes[-1].W])
+            node.projector = divide(node.U.T @ node.W, node.A).clip(-1e30, 1e30)  # a young, deep tree could overflow
 
 
-def new_columns(node: Node, parent: Node, rng: np.random.Generator) -> list[tuple[Array, float]]:
-    """Columns to probe, with their weights: one that shares the most runs with the parent, and the suspect."""
-    siblings, found = [child for child in parent.children if child is not node], []
+def new_column(node: Node, parent: Node, rng: np.random.Generator) -> tuple[Array, float] | None:
+    """A column to probe, and its weight: the suspect, or else one of those that share the most runs with the parent."""
+    if node.suspect is not None and unused(node.suspect[None], node.columns, ~node.mask):
+        return node.suspect, 1.0
+    siblings = [child for child in parent.children if child is not node]
     for depth in range(3):
         columns = product_grid([(s.mask, candidates(s, depth)) for s in siblings] + [(~parent.mask, parent.columns)])
         if fresh := unused(columns, node.columns, ~node.mask):
             factors = [*(candidate_weights(sibling, depth) for sibling in siblings), parent.column_weights]
             k = fresh[rng.integers(len(fresh))]
-            found.append((columns[k], min(reduce(np.outer, factors).flat[k], 1.0)))
-            break
-    if node.suspect is not None and unused(node.suspect[None], node.columns, ~node.mask):
-        found = found * 1 + [(node.suspect, 1.0)]
-    return found
+            return columns[k], min(reduce(np.outer, factors).flat[k], 1.0)
+    return None
 
 
 def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
     """Set the gain of each node that has grown, or whose parent has, from its error at a new row and a new column."""
     trials, blocks = [], []
-    for parent, node in ((parent, node) for parent in nodes for node in parent.children):
-        size = node.sizes[0] if node.children else len(node.points) > len(node.rows)  # not at every new degree
-        if node.probed == (sizes := (size, *node.sizes[1:], *parent.sizes[:2])):
-            continue
-        # With several outputs, the columns at hand may hold more functions than the node has taken from them.
-        left_over = np.linalg.norm(node.W - node.U @ (node.U.T @ node.W)) / math.sqrt(len(node.columns))
-        node.probed, node.gain, node.wanted = sizes, float(left_over), None
-        if rows := unused(node.grid, node.rows, node.mask):
-            for column, weight in new_columns(node, parent, rng):
-                k = rows[rng.integers(len(rows))]
-                trials.append((node, weights(node.factors)[k], column, weight))
-                blocks.append(cross(node.mask, np.vstack([node.rows, node.grid[k]]), np.vstack([node.columns, column])))
-    for (node, row_weight, column, weight), block in zip(trials, run(blocks), strict=True):
+    for parent in nodes:
+        for node in parent.children:
+            size = node.sizes[0] if node.children else len(node.points) > len(node.rows)  # not at every new degree
+            if node.probed == (sizes := (size, *node.sizes[1:], *parent.sizes[:2])):
+                continue
+            node.probed, node.wanted = sizes, None
+            node.gain = np.linalg.norm(residual(node)) / math.sqrt(len(node.grid) * len(node.columns))
+            if (fresh := unused(node.grid, node.rows, node.mask)) and (column := new_column(node, parent, rng)):
+                k = fresh[rng.integers(len(fresh))]
+                trials.append((node, weights(node.factors)[k], column))
+                rows, columns = np.vstack([node.rows, node.grid[k]]), np.vstack([node.columns, column[0]])
+                blocks.append(cross(node.mask, rows, columns))
+    for (node, weight, column), block in zip(trials, run(blocks), strict=True):
         interpolated = divide(block[-1, :-1].reshape(1, -1), node.A) @ block[:-1, -1]
-        gain = row_weight * weight * np.linalg.norm(block[-1, -1] - interpolated)
-        if gain > 2 * node.gain:  # a later choice costs more runs
-            node.gain, node.wanted = gain, (column, weight)
+        gain = weight * column[1] * np.linalg.norm(block[-1, -1] - interpolated)
+        if gain > 2 * node.gain:  # or else the columns at hand will do, and they cost nothing
+            node.gain, node.wanted = gain, column
 
 
 def next_coefficient(leaf: Node) -> float:
@@ -450,7 +454,7 @@ def next_coefficient(leaf: Node) -> float:
     c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + 1e-300).tolist()
     by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]
     by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 4 else 0  # in an odd or even function, every other one is small
-    return max(by_one, min(by_two, 10 * c[-1]))
+    return 2 * max(by_one, min(by_two, 10 * c[-1]))
 
 
 def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) -> None:
@@ -464,13 +468,12 @@ def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) ->
             node.column_weights = np.append(node.column_weights, node.wanted[1])
     tabulate(run, nodes)
     for node in nodes:
-        residual, node.probed = node.Z - divide(node.Z, node.A) @ node.A, ()
-        while len(node.rows) < min(max_rank, *residual.shape):
-            errors = weights(node.factors) * np.linalg.norm(residual, axis=1)
-            k = max(unused(node.grid, node.rows, node.mask), key=errors.item)
+        errors, node.probed = residual(node), ()
+        while len(node.rows) < min(max_rank, *errors.shape):
+            k = max(unused(node.grid, node.rows, node.mask), key=np.linalg.norm(errors, axis=1).item)
             node.rows = np.vstack([node.rows, node.grid[k]])
-            residual -= divide(residual, residual[[k]]) @ residual[[k]]
-            if np.linalg.norm(kron_dot(node.factors, residual)) <= level:
+            errors -= divide(errors, errors[[k]]) @ errors[[k]]
+            if np.linalg.norm(errors) <= level * math.sqrt(len(errors)):
                 break
 
 
@@ -526,35 +529,65 @@ def find_tree(H: Array) -> Tree:
 # Beyond the slides: from a tolerance and a budget to a model
 
 
-def spread(y: Array) -> Array:
-    """The unit of each output's error: its standard deviation, or its size if it is constant."""
-    size = np.where(y.any(axis=0), np.abs(y).max(axis=0), 1)
-    std = (y / size).std(axis=0, ddof=1)
-    return size * np.where(std > 1e-14, std, 1)
+class Validation:
+    """Random points that the fit does not use. As errors hide in the tails, they are drawn wide and weighted back."""
 
+    def __init__(self, simulator: "Simulator", laws: list[Array], rng: np.random.Generator) -> None:
+        self.simulator, self.laws, self.rng = simulator, laws, rng
+        self.X, self.weights = np.empty((0, len(laws))), np.empty(0)
 
-def rms(errors: Array) -> float:
-    return math.sqrt(np.mean(errors**2))
+    def top_up(self, n: float) -> None:
+        """Bring the number of points up to n."""
+        if n >= len(self.X) + 1:
+            z = self.rng.standard_normal((int(n) - len(self.X), len(self.laws)))
+            width = 1 + 0.6 / math.sqrt(len(self.laws))
+            X = np.vstack([self.X, from_scores(self.laws, width * z)])
+            self.X, self.y = X, self.simulator([X])[0]
+            self.weights = np.append(self.weights, np.exp((1 - width**2) * np.sum(z**2 - 1, axis=1) / 2))
+
+    def take(self, k: np.intp) -> Array:
+        """Hand a point over to the fit, so that it no longer counts in the error."""
+        x = self.X[k]
+        self.X, self.y, self.weights = (np.delete(array, k, axis=0) for array in (self.X, self.y, self.weights))
+        return x
+
+    def spread(self) -> Array:
+        """The unit of each output's error: its standard deviation, or its size if it is constant."""
+        size = np.where(self.y.any(axis=0), np.abs(self.y).max(axis=0), 1)
+        y, shares = self.y / size, self.weights / self.weights.sum()
+        std = np.sqrt(shares @ (y - shares @ y) ** 2 * len(y) / (len(y) - 1))
+        return size * np.where(std > 1e-14, std, 1)
+
+    def errors(self, network: Network) -> Array:
+        """Each point's part in the relative RMS error, which is their norm."""
+        relative = ((evaluate(network, self.X) - self.y) / self.spread()).clip(-1e100, 1e100)
+        return np.sqrt(self.weights / self.weights.sum() * np.mean(relative**2, axis=1))
+
+    def final_error(self, network: Network, tol: float) -> float:
+        """The error. A fit that fell short chose among many networks by these points, so fresh ones are added."""
+        if math.hypot(*self.errors(network)) > tol:
+            self.top_up(len(self.X) + min(len(self.X), self.simulator.budget - len(self.simulator.runs.index)))
+        return math.hypot(*self.errors(network))
 
 
 class Growth:
-    """A network that grows in rounds, and the random validation points X that measure its error."""
+    """The nodes of a network that grows in rounds."""
 
     def __init__(
         self, simulator: "Simulator", laws: list[Array], tree: Tree | None, max_rank: float, max_degree: int, seed: int
     ) -> None:
-        self.simulator, self.laws, self.max_rank, self.max_degree = simulator, laws, max_rank, max_degree
+        self.simulator, self.max_rank, self.max_degree = simulator, max_rank, max_degree
         self.tree, self.tree_is_final = tree or linear_tree(len(laws)), tree is not None or len(laws) < 4
         self.rng = np.random.default_rng(seed)
-        self.X = sample(laws, int(min(20, max(4, simulator.budget / 5))), self.rng)
-        # Every node starts from one point: near the centre, but not at it, where odd functions vanish.
-        self.anchor = np.array([np.interp(self.rng.uniform(-0.25, 0.25), SCORES, x) for x in laws])
-        y, at_anchor = simulator([self.X, self.anchor[None]])
-        self.mean, self.units = y.mean(axis=0), spread(y) * math.sqrt(y.shape[1])
-        sizes = np.linalg.norm(y / self.units, axis=1)
+        self.validation = Validation(simulator, laws, self.rng)
+        self.validation.top_up(min(20, max(4, simulator.budget / 5)))
+        self.units = self.validation.spread() * math.sqrt(self.validation.y.shape[1])
+        sizes = np.linalg.norm(self.validation.y / self.units, axis=1)
         self.rounding = 1e-15 * sizes.max()
-        if np.linalg.norm(at_anchor / self.units) < 0.3 * np.median(sizes):  # too small to divide by
-            self.anchor = self.take(sizes.argmax())
+        # Every node starts from one point: near the centre, but not at it, where odd functions vanish.
+        self.anchor = from_scores(laws, self.rng.uniform(-0.25, 0.25, (1, len(laws))))[0]
+        if np.linalg.norm(self.run([self.anchor[None]])[0]) < 0.3 * np.median(sizes):  # too small to divide by
+            self.anchor = self.validation.take(sizes.argmax())
         self.leaves = []
         for mask, x in zip(np.eye(len(laws), dtype=bool), laws, strict=True):
             leaf = Node(mask, self.anchor[None], self.anchor[None], np.ones(1))
@@ -566,28 +599,18 @@ class Growth:
         """The outputs, in units such that the norm of an error is relative."""
         return [y / self.units for y in self.simulator(blocks)]
 
-    def take(self, k: np.intp) -> Array:
-        """Hand a validation point over to the fit, so that it no longer counts in the error."""
-        x, self.X = self.X[k], np.delete(self.X, k, axis=0)
-        return x
-
-    def errors(self, network: Network) -> Array:
-        """The relative error at each validation point."""
-        y = self.simulator([self.X])[0]
-        return np.sqrt(np.mean(((evaluate(network, self.X) - y) / spread(y)) ** 2, axis=1))
-
     def network(self) -> Network:
-        """The network as it now stands. Its batch also tops up the validation points, to a small share of the runs."""
-        lacking = int(min(max(20, len(self.simulator.used) / 30) - len(self.X), self.simulator.left / 10))
-        extra = sample(self.laws, lacking, self.rng) if lacking > 0 else self.X[:0]
-        tree, polynomials, cores = update(lambda blocks: self.run([*blocks, extra])[:-1], self.tree, self.nodes)
-        self.X = np.vstack([self.X, extra])
-        return Network(tree, polynomials, [*cores[:-1], cores[-1] * self.units])
+        """The network as it now stands, in the function's units."""
+        update(self.run, self.nodes)
+        cores = [node.U for node in self.nodes[:-1]] + [self.nodes[-1].W * self.units]
+        return Network(self.tree, [leaf.polynomials for leaf in self.leaves], cores)
 
     def change_tree(self, tol: float) -> bool:
-        """Look for a better tree, once, when ranks have grown and the d²/2 runs that it takes are affordable."""
-        d, affordable = len(self.leaves), min(len(self.simulator.used) / 2, self.simulator.left / 4)
-        if self.tree_is_final or max(len(node.rows) for node in self.nodes[d:]) < 4 or d * (d - 1) / 2 > affordable:
+        """Look for a better tree, once, when the d²/2 runs that it takes are few beside what the ranks are costing."""
+        d, rank = len(self.leaves), max(len(node.rows) for node in self.nodes[len(self.leaves) :])
+        if self.tree_is_final or d * d / 2 > min(
+            d * rank**3 / 3, len(self.simulator.used) / 2, self.simulator.left / 4
+        ):
             return False
         self.tree_is_final = True
         H = interactions(self.run, self.anchor, np.array([leaf.points[1] for leaf in self.leaves]))
@@ -637,45 +660,46 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str]:
 
     Probes foresee the error, but miss what lies off their grids; validation misses what is rare. Both must be content.
     """
-    simulator, d, n_nodes = growth.simulator, len(growth.leaves), len(growth.nodes)
-    constant = [np.ones((1, 1))] * (n_nodes - 1) + [growth.mean[None]]
+    simulator, validation, d, n_nodes = growth.simulator, growth.validation, len(growth.leaves), len(growth.nodes)
+    constant = [np.ones((1, 1))] * (n_nodes - 1) + [np.median(validation.y, axis=0, keepdims=True)]
     best, best_error = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant), 1.0
-    target, searched_at, idle = tol * 0.5, math.inf, 0
+    target, searched_at, idle = tol * 0.5, 1.0, 0
     pace = 3 if simulator.budget == math.inf else 1.4  # how much the error must fall while the runs grow fourfold
     record, deadline = math.inf, math.inf
     with suppress(BudgetSpent):
         while idle < 5:
-            network = growth.network()
-            errors, n_runs = growth.errors(network), len(simulator.used)
-            if (error := rms(errors)) <= best_error or error <= (best_error := rms(growth.errors(best))):
+            network, n_runs = growth.network(), len(simulator.used)
+            errors = validation.errors(network)
+            error = math.hypot(*errors)
+            if error <= best_error or error <= (best_error := math.hypot(*validation.errors(best))):
                 best, best_error = network, error
             logger.info("%d runs, error %.2g", n_runs, best_error)
             if best_error < record / pace:
                 record, deadline = best_error, max(4 * n_runs, 1000 + 200 * d)
-            if best_error <= 0.7 * tol:
+            if best_error <= 0.6 * tol:  # noise below the tolerance would keep the probes going
                 deadline = min(deadline, 1.5 * n_runs)
             if n_runs > deadline:
-                return best, "it falls too slowly, as with noise, a jump or a kink" + "; a budget buys patience" * (
-                    pace == 3
-                )
+                return best, "it falls too slowly, as with noise, a jump or a kink"
             if error > 30 * tol and growth.change_tree(tol):
                 record = math.inf
                 continue
             gains = growth.gains()
-            foreseen = float(np.linalg.norm(gains))
-            if foreseen <= target and error <= 0.7 * tol:
+            foreseen = math.hypot(*gains)
+            if foreseen <= target and error <= 0.6 * tol:
                 return network, "the tolerance is met"
             if foreseen <= target and error < 3 * foreseen:  # nearly there: only ask more of the probes
                 target = foreseen / 2
-            elif foreseen <= target or foreseen < min(error, searched_at, 1) / 200:  # they miss something: search
-                searched_at, level = error, max(target / math.sqrt(n_nodes), min(errors.max(), 1) / n_nodes / 30)
-                gains = growth.gains(growth.take(errors.argmax()), level)
-                if np.linalg.norm(gains) <= target:
-                    target, idle = target / 2, idle + 1
-                    continue
-            growth.enlarge(gains, target)
-            idle = 0
-        return best, "the limits on rank and degree, or the precision of the outputs, allow no better"
+            elif foreseen <= target or foreseen < min(error, searched_at) / 200:  # they miss something: search
+                searched_at = min(error, 1)
+                level = max(2 * target / math.sqrt(n_nodes), searched_at / n_nodes / 10)
+                gains = growth.gains(validation.take(errors.argmax()), level)
+            if math.hypot(*gains) <= target:
+                target, idle = target / 2, idle + 1
+            else:
+                growth.enlarge(gains, target)
+                idle = 0
+            validation.top_up(min(max(20, n_runs ** (2 / 3) / 2), len(validation.X) + max(1, simulator.left / 10)))
+        return best, "nothing more can be added, as with a limit on rank or degree, rounding errors or a jump"
     return best, f"the budget of {simulator.budget} runs allows no better"
 
 
@@ -716,7 +740,8 @@ class Simulator:
 
     @property
     def left(self) -> float:
-        return self.budget - len(self.used)
+        """The runs that growth may still plan for. A few are kept back to measure the final error."""
+        return 0.97 * self.budget - len(self.used)
 
     def __call__(self, blocks: list[Array]) -> list[Array]:
         if not blocks:
@@ -817,7 +842,7 @@ class TBCF:
         except BudgetSpent:
             raise ValueError(f"budget={budget} is too small: it includes {self.n_runs_} earlier runs") from None
         network, reason = grow(growth, tol)
-        self._network, self.error_ = network, rms(growth.errors(network))
+        self._network, self.error_ = network, growth.validation.final_error(network, tol)
         if self.error_ > tol:
             warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {reason}", stacklevel=2)
         return self
