@@ -328,9 +328,10 @@ def fit_process(x: Array, y: Array, seed: int | None) -> Process:
     x, y, scores = x[order], y[order], scores[order]
     estimate = select(x, scores, np.random.default_rng(seed))
     process, ratios = Process(x, y, estimate.kernel, estimate.theta), cross_validate(x, y, scores, estimate)
-    ratios /= max(1, np.linalg.norm(ratios) / 10)  # a fold whose y is constant predicts no error at all
-    allowance = stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96  # the ratios rest on the few largest errors
-    process.sigma = np.linalg.norm(process.sigma) * ratios * allowance
+    size = np.linalg.norm(ratios) + TINY
+    widening = np.clip(size, 1, 10)  # capped, since a fold whose y is constant predicts no error at all
+    widening *= stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96  # the ratios rest on the few largest errors
+    process.sigma = widening * np.linalg.norm(process.sigma) * ratios / size
     return process
 
 
@@ -779,7 +780,7 @@ class NestedGP:
     def _refit(self) -> None:
         """Bring up to date each node whose runs have changed, or the scores of a curve that it reads."""
         if starved := self._starved():
-            raise ValueError(f"the model is not fitted: call fit first, or tell {MIN_RUNS} or more runs of {starved}")
+            raise ValueError(f"the model is not fitted: call fit first; {starved} need {MIN_RUNS} distinct runs each")
         for name, sources in self._wiring.items():
             counts = [self._count(code) for code in (name, *sources) if code == name or code in self._curves]
             if self._fitted_to.get(name) == counts:
@@ -837,7 +838,7 @@ class NestedGP:
         viable = np.ones(len(X), dtype=bool)  # a point nearer to a failure than to a finished run is given up
         for name, arguments in self.failed_.items():
             failed = self.nodes_[name].scale(self._features(name, arguments))
-            viable &= cdist(cloud[name], failed).min(axis=1) > cdist(cloud[name], ran[name]).min(axis=1)
+            viable &= cdist(cloud[name], failed).min(axis=1) >= cdist(cloud[name], ran[name]).min(axis=1)
         if not viable[:N_CANDIDATES].any():
             return X, iter([])
         candidates = {name: Candidates(cloud[name][viable][: viable[:N_CANDIDATES].sum()], ran[name]) for name in names}
@@ -983,13 +984,15 @@ def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str,
         _read_numbers(a, f"argument {s!r} of code {name!r}") for s, a in zip(sources, pair[0], strict=True)
     )
     try:
-        values = np.ma.filled(np.ma.atleast_1d(np.ma.asarray(pair[1]) + 0.0).astype(float, casting="same_kind"), np.nan)
+        if np.iscomplexobj(pair[1]):
+            raise TypeError("it is complex")
+        values = np.atleast_1d(np.ma.asarray(pair[1], dtype=float).filled(np.nan))
     except (TypeError, ValueError) as error:
         raise ValueError(f"code {name!r} must give a rectangular array of real numbers: {error}") from None
     n = len(arguments[0])
     for source, array in zip((*sources, name), (*arguments, values), strict=True):
-        if source == name and len(array) == n and not np.isfinite(array).any():
-            continue  # a batch that failed as a whole tells nothing of the shape
+        if len(array) == n and array.ndim < 3 and not np.isfinite(array).any() and 0 not in array.shape[1:]:
+            continue  # no runs, or only failures, tell nothing of the shape
         expected = (n, *shapes.setdefault(source, array.shape[1:2]))
         if array.shape != expected or 0 in expected[1:]:
             raise ValueError(f"in {n} runs of code {name!r}, {source!r} has shape {array.shape}, not {expected}")
