@@ -238,7 +238,7 @@ def add_prior(x: Array, y: Array, kernel: Kernel, bent: bool) -> Callable[[Array
     counts = [d, d, 1, 1]
     centre, width = np.repeat([log_diagonal(x) + 0.5, 0, 0, 0], counts), np.repeat([1.7, 0.7, np.inf, 1.5], counts)
     clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10  # a bend would put its pole on such a plateau
-    free = np.repeat([True, bent, True, bent and y.shape[1] == 1 and not clipped], counts)
+    free = np.repeat([True, bent, True, bent and y.shape[1] == 1 and not clipped], counts) & y.any()
 
     def objective(theta: Array) -> tuple[float, Array, Array]:
         loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
@@ -308,12 +308,18 @@ def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
     return chosen
 
 
-def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate) -> Array:
+def thin(y: Array) -> Array:
+    """Evenly spaced columns of a curve, enough to choose hyperparameters by."""
+    varying = y[:, y.any(axis=0)] if y.any() else y
+    return varying[:, :: 1 + varying.shape[1] // 32]
+
+
+def cross_validate(x: Array, y: Array, estimate: Estimate) -> Array:
     """Each column's error in five-fold cross-validation, as a multiple of the error predicted for all columns."""
     n, ratios = len(x), []
     for fold in range(min(5, n)):
         out = np.arange(n) % 5 == fold
-        theta = optimise(x[~out], scores[~out], estimate).theta  # or they would remember the runs left out
+        theta = optimise(x[~out], thin(y[~out]), estimate).theta  # or they would remember the runs left out
         process = Process(x[~out], y[~out], estimate.kernel, theta)
         k, _ = process.correlate(embed(x[out], theta)[0])
         errors = process.level + k @ process.alpha - bend(y[out], theta[-1])[0]
@@ -323,11 +329,10 @@ def cross_validate(x: Array, y: Array, scores: Array, estimate: Estimate) -> Arr
 
 def fit_process(x: Array, y: Array, seed: int | None) -> Process:
     """A process for one output or one curve, with error bars as wide as cross-validation finds they must be."""
-    scores = y if y.shape[1] == 1 else (y - y.mean(axis=0)) @ principal_axes(y) / np.sqrt(y.shape[1])
-    order = np.lexsort([*x.T, scores[:, 0]])  # so that every fold spans the outputs, whatever order the runs came in
-    x, y, scores = x[order], y[order], scores[order]
-    estimate = select(x, scores, np.random.default_rng(seed))
-    process, ratios = Process(x, y, estimate.kernel, estimate.theta), cross_validate(x, y, scores, estimate)
+    order = np.lexsort([*x.T, y.sum(axis=1)])  # so that every fold spans the outputs, whatever order the runs came in
+    x, y = x[order], y[order]
+    estimate = select(x, thin(y), np.random.default_rng(seed))
+    process, ratios = Process(x, y, estimate.kernel, estimate.theta), cross_validate(x, y, estimate)
     size = np.linalg.norm(ratios) + TINY
     widening = np.clip(size, 1, 10)  # capped, since a fold whose y is constant predicts no error at all
     widening *= stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96  # the ratios rest on the few largest errors
@@ -529,9 +534,9 @@ def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
     their cells, as in k-means, and then back to the levels; the best design on the way is kept.
     """
     sobol = stats.qmc.Sobol(d, seed=rng)
-    cloud = sobol.random_base2(max(10, int(np.log2(16 * n))))
+    cloud = sobol.random_base2(max(10, int(np.log2(8 * n))))
     design, designs = cloud[:n], []
-    for _ in range(20):
+    for _ in range(12):
         designs.append((design.argsort(axis=0).argsort(axis=0) + 0.5) / n)
         cells = KDTree(designs[-1]).query(cloud)[1]
         design = designs[-1].copy()
@@ -711,8 +716,8 @@ class NestedGP:
         Where a code reads another, its argument is the other's predicted output.
         """
         n = _read_count(n, N_CANDIDATES)
-        X, picks = self._plan(strategy, list(self._wiring))
-        return self._arguments(X, list(islice(picks, n)))
+        cloud, picks = self._plan(strategy, list(self._wiring))
+        return self._arguments(cloud, list(islice(picks, n)))
 
     def tell(self, runs: Mapping[str, tuple[Sequence[ArrayLike], ArrayLike]]) -> Self:
         """Add runs, given as {code: (arguments, values)}, and refit once every code has three.
@@ -745,7 +750,7 @@ class NestedGP:
 
         while True:
             batch, planned, before = [], Counter[str](), self.cost_
-            X, picks = self._plan(strategy, [name for name in self._wiring if can_run(name, planned)])
+            cloud, picks = self._plan(strategy, [name for name in self._wiring if can_run(name, planned)])
             for pick in picks:
                 if not all(can_run(name, planned) for name in pick):
                     break
@@ -754,9 +759,10 @@ class NestedGP:
                 if any(count >= self._count(name) / 4 for name, count in planned.items()):
                     break
             if strategy == "chained":
-                self._run_network(X[[max(pick.values()) for pick in batch]])
+                rows = [next(iter(pick.values())) for pick in batch]
+                self._run_network(np.column_stack([cloud[name][rows] for name in self._names]))
             else:
-                for name, arguments in self._arguments(X, batch).items():
+                for name, arguments in self._arguments(cloud, batch).items():
                     self._run(name, arguments)
             if self.cost_ == before:
                 return self
@@ -822,53 +828,53 @@ class NestedGP:
     def _physical(self, u: Array) -> Array:
         return np.column_stack([law.ppf(column) for law, column in zip(self._laws, u.T, strict=True)])
 
-    def _plan(self, strategy: str, names: list[str]) -> tuple[Array, Iterator[dict[str, int]]]:
-        """A fresh cloud X, and the rows of it at which the named codes should run, most useful first."""
+    def _plan(self, strategy: str, names: list[str]) -> tuple[dict[str, Array], Iterator[dict[str, int]]]:
+        """The value of every name over a fresh cloud, and the rows at which to run the named codes, best first."""
         if strategy not in ("best", "chained", "clustering"):
             raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
         self._refit()
         entropy = None if self.seed is None else [self.seed, sum(map(self._count, self._wiring))]
         u, weights = draw_cloud(len(self._names), np.random.default_rng(entropy))
-        X = self._physical(u)
-        values = self._by_name(X)
+        values = self._by_name(self._physical(u))
         effects = linearise(self.nodes_, self._wiring, values)
-        cloud = {name: node.scale(features(values, self._wiring[name])) for name, node in self.nodes_.items()}
-        ran = {name: node.scale(self._features(name, self.runs_[name].arguments)) for name, node in self.nodes_.items()}
+        cloud = {name: self._expand(name, values, strategy) for name in values}
 
-        viable = np.ones(len(X), dtype=bool)  # a point nearer to a failure than to a finished run is given up
+        def locate(name: str, arguments: Arguments) -> Array:
+            return self.nodes_[name].scale(self._features(name, arguments))
+
+        x = {name: locate(name, tuple(cloud[source] for source in sources)) for name, sources in self._wiring.items()}
+        ran = {name: locate(name, runs.arguments) for name, runs in self.runs_.items()}
+        viable = np.ones(len(u), dtype=bool)  # a point nearer to a failure than to a finished run is given up
         for name, arguments in self.failed_.items():
-            failed = self.nodes_[name].scale(self._features(name, arguments))
-            viable &= cdist(cloud[name], failed).min(axis=1) >= cdist(cloud[name], ran[name]).min(axis=1)
-        if not viable[:N_CANDIDATES].any():
-            return X, iter([])
-        candidates = {name: Candidates(cloud[name][viable][: viable[:N_CANDIDATES].sum()], ran[name]) for name in names}
+            viable &= cdist(x[name], locate(name, arguments)).min(axis=1) >= cdist(x[name], ran[name]).min(axis=1)
+        cloud, count = {name: value[viable] for name, value in cloud.items()}, viable[:N_CANDIDATES].sum()
+        candidates = {name: Candidates(x[name][viable][:count], ran[name]) for name in names if count}
         if strategy == "clustering":
-            return X[viable], clustering(candidates)
+            return cloud, clustering(candidates)
 
         units, reductions = self.nodes_[self._output].y_unit, {}
-        for name in names:
-            shares = (effects[name][viable] / np.where(units > 0, units, np.inf)[:, None]) ** 2
-            node = self.nodes_[name]
+        for name in candidates:
+            shares, node = (effects[name] / np.where(units > 0, units, np.inf)[:, None]) ** 2, self.nodes_[name]
             shares = shares[:, :, 0] if name == self._output and len(node.processes) > 1 else shares.sum(axis=1)
-            shares = (shares + 1e-100) * weights[viable, None]  # with nothing to learn, still spread the runs out
-            reductions[name] = VarianceReduction(node, cloud[name][viable], shares, candidates[name])
-        picks = chained_i_optimal(reductions) if strategy == "chained" else best_i_optimal(reductions, self._costs)
-        return X[viable], picks
+            shares = (shares + TINY) * weights[:, None]  # with nothing to learn, still spread the runs out
+            reductions[name] = VarianceReduction(node, x[name][viable], shares[viable], candidates[name])
+        return cloud, best_i_optimal(reductions, self._costs) if strategy == "best" else chained_i_optimal(reductions)
 
-    def _arguments(self, X: Array, picks: list[dict[str, int]]) -> dict[str, Arguments]:
-        """What to call each code with, at the rows of X picked for it."""
-        values = self._by_name(X)
-        compose(self.nodes_, self._wiring, values)
+    def _expand(self, name: str, values: dict[str, Array], strategy: str) -> Array:
+        """A predicted value in the form that codes take: for a curve, all its samples in place of its scores."""
+        if name not in self._curves:
+            return values[name].reshape(-1, *self._shapes[name])
+        arguments, recorded = self.runs_[name]
+        node = Node(self._features(name, arguments), recorded, self.nodes_[name].x_unit, self.seed)
+        curves, std, _ = node.predict(features(values, self._wiring[name]), with_std=True)
+        if strategy != "chained":  # a smeared shock would teach the next code's GP nonsense, so pass on a real one
+            blurred = np.mean(std / np.where(node.y_unit > 0, node.y_unit, np.inf), axis=1) > 0.02
+            curves[blurred] = recorded[cdist(values[name][blurred], self._reduce(name, recorded)).argmin(axis=1)]
+        return curves
 
-        def argument(source: str, rows: list[int]) -> Array:
-            if source not in self._curves:
-                return values[source][rows].reshape(-1, *self._shapes[source])
-            arguments, curves = self.runs_[source]  # the code needs the whole curve, of which scores are a summary
-            node = Node(self._features(source, arguments), curves, self.nodes_[source].x_unit, self.seed)
-            return node.predict(features(values, self._wiring[source])[rows])[0]
-
+    def _arguments(self, cloud: dict[str, Array], picks: list[dict[str, int]]) -> dict[str, Arguments]:
         rows = {name: [pick[name] for pick in picks if name in pick] for name in self._wiring}
-        return {name: tuple(argument(s, rows[name]) for s in self._wiring[name]) for name in rows if rows[name]}
+        return {name: tuple(cloud[source][rows[name]] for source in self._wiring[name]) for name in rows if rows[name]}
 
     # Running codes and keeping their runs
 

@@ -281,6 +281,24 @@ def test_curves_in_different_units_may_lie_end_to_end():
     assert error(NestedGP(INPUTS, codes).fit(points(15)).predict(TEST), run(codes, TEST)["total"]) < 0.01
 
 
+def test_a_moving_front_is_followed():
+    def front(X):
+        return (1 + X[:, 1:]) * np.tanh(40 * (TIMES - 0.2 - 0.6 * X[:, :1]))
+
+    posterior = GP().fit(points(40), front(points(40))).posterior(TEST)
+    assert error(posterior.mean, front(TEST)) < 0.1 and coverage(posterior, front(TEST)) > 0.9
+
+
+def test_a_smeared_shock_is_never_passed_to_a_code():
+    codes = [
+        Code("shock", lambda a, b: (1 + b[:, None]) * np.less(TIMES, 0.2 + 0.6 * a[:, None]), ("a", "b"), cost=3),
+        Code("moment", lambda shock: shock.max(axis=1) * np.mean(shock * TIMES, axis=1), ("shock",)),
+    ]
+    model = NestedGP(INPUTS, codes)
+    model.fit(model.sample(15)).enrich(30)
+    assert error(model.predict(TEST), run(codes, TEST)["moment"]) < 0.05
+
+
 def test_a_pickle_predicts_without_the_codes_and_resumes_with_them(model):
     loaded = pickle.loads(pickle.dumps(model))
     assert_array_equal(loaded.posterior(TEST), model.posterior(TEST))
