@@ -35,7 +35,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, takewhile
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -43,7 +43,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, special, stats
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 Inputs = Sequence[Any] | Mapping[str, Any]
 Tree = list[tuple[int, ...]]  # each node's children; the d leaves come first, and parents after their children
@@ -51,6 +51,7 @@ Run = Callable[[list[Array]], list[Array]]  # blocks of points (..., d) -> their
 
 logger = logging.getLogger(__name__)
 
+TINY = 1e-300
 MAX_DEGREE = 100
 MAX_NUMBERS = 10**8  # the most coordinates, runs times d, in the points that are asked for at once
 
@@ -109,25 +110,24 @@ def orthonormal_polynomials(x: Array, mass: Array, degree: int) -> Polynomials:
 
 
 def unseen(x: Array, points: Array) -> Array:
-    """How the mean square of the polynomial that vanishes at the points is shared among the quantiles x."""
-    root = np.sqrt(MASS)
-    for point in points:
-        root *= x - point
-        root /= np.abs(root).max()
-    return root**2 / (root @ root)
+    """At each quantile x, the logarithm of its mass times the square of the polynomial that vanishes at the points."""
+    return np.log(MASS) + 2 * np.log(np.abs(x - points[:, None]) + TINY).sum(axis=0)
+
+
+def tails_dominate(x: Array, points: Array) -> bool:
+    """Whether that polynomial weighs far more beyond reach, where nothing is ever run, than within it."""
+    size = unseen(x, points)
+    return size.max() > size[REACH].max() + math.log(1000)
 
 
 def add_leja_point(x: Array, points: Array) -> Array:
-    """The points and one more, where they see the least."""
+    """The points and one more, where they see the least. Unlike Gauss points, these stay as the degree rises."""
     return np.append(points, x[REACH][np.argmax(unseen(x, points)[REACH])])
 
 
 def leaf_space(x: Array, points: Array) -> tuple[Polynomials, Array]:
-    """The polynomials that the points determine, and the matrix from values at the points to coefficients.
-
-    At a degree so high that the tails beyond reach, where nothing was run, would rule the norm, they are cut off.
-    """
-    mass = MASS if unseen(x, points[:-1])[REACH].sum() > 1e-3 else MASS * REACH
+    """The polynomials that the points determine, and their projector: the matrix from values to coefficients."""
+    mass = MASS * REACH if tails_dominate(x, points[:-1]) else MASS  # or guesses would swamp the variance
     polynomials = orthonormal_polynomials(x, mass, len(points) - 1)
     return polynomials, np.linalg.inv(polynomials(points).T)
 
@@ -167,7 +167,8 @@ def kron_dot(matrices: Iterable[Array], Z: Array) -> Array:
 
 # Leaves to root, as in the slides
 #
-# A value of x_α is kept as a whole point of d coordinates, of which only those in the node's mask count.
+# A value of x_α is kept as a whole point of d coordinates, of which only those in the node's mask count. A node of
+# rank r passes r such values to its parent, its rows, with the projector from values there to coefficients on U.
 
 
 def node_masks(tree: Tree) -> list[Mask]:
@@ -205,7 +206,7 @@ def principal_subspace(W: Array, rank: int) -> Array:
 
 def weights(projectors: Iterable[Array]) -> Array:
     """How much an error at each point of a product grid counts in the RMS error: about 1, and less in the tails."""
-    norms = (np.einsum("ij,ij->j", P, P) + 1e-300 for P in projectors)  # of the Lagrange functions, squared
+    norms = (np.einsum("ij,ij->j", P, P) + TINY for P in projectors)  # of the Lagrange functions, squared
     return np.sqrt(reduce(np.multiply.outer, [len(norm) / norm.sum() * norm for norm in norms])).ravel()
 
 
@@ -240,36 +241,37 @@ def levels(tree: Tree) -> list[list[int]]:
 
 def leaves_to_root(run: Run, laws: list[Array], tree: Tree, rank: int, degree: int, seed: int) -> Network:
     """Find each node's principal subspace in the product of its children's, then project y on the root's."""
-    d, masks, ranks = len(laws), node_masks(tree), plan(tree, rank, degree)[0]
-    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((rank, d)))
-    polynomials, cores, rows, projectors = [], {}, {}, {}  # a projector takes values on the rows to coefficients
-    for leaf, x in enumerate(laws):
+    masks, ranks = node_masks(tree), plan(tree, rank, degree)[0]
+    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((rank, len(laws))))
+    polynomials, cores, rows, projectors = [], {}, {}, {}
+    for leaf, x in enumerate(laws):  # Ĥ_i
         points = x[SCORES == 0]
         for _ in range(degree):
             points = add_leja_point(x, points)
-        space, projectors[leaf] = leaf_space(x, points)
+        space, projector = leaf_space(x, points)
         polynomials.append(space)
-        rows[leaf] = points[:, None] * masks[leaf]
-    for level in levels(tree):
-        parts = {node: tree[node] or (node,) for node in level}  # a leaf starts from its own polynomials
+        rows[leaf], projectors[leaf] = points[:, None] * masks[leaf], projector
+
+    for level in levels(tree)[:-1]:
+        parts = {node: tree[node] or (node,) for node in level}  # Ĥ_α = ⊗ U_β, but a leaf starts from its own Ĥ_i
         grids = {node: product_grid([(masks[part], rows[part]) for part in parts[node]]) for node in level}
-        if level == [len(tree) - 1]:
-            cores[level[0]] = kron_dot([projectors[child] for child in tree[-1]], run([grids[level[0]]])[0])
-            break
         reduced = [node for node in level if ranks[node] < len(grids[node])]
         Z = dict(zip(reduced, run([cross(masks[node], grids[node], columns) for node in reduced]), strict=True))
         for node, grid in grids.items():
             factors = [projectors[part] for part in parts[node]]
-            if node in reduced:
-                units = np.abs(Z[node]).max(axis=(0, 1)) + np.finfo(float).tiny  # so that every output counts
+            if node in Z:
+                units = np.abs(Z[node]).max(axis=(0, 1)) + TINY  # so that every output counts
                 W = kron_dot(factors, (Z[node] / units).reshape(len(grid), -1))
-                cores[node] = principal_subspace(W, ranks[node])
+                U = principal_subspace(W, ranks[node])
             else:
-                cores[node] = np.eye(len(grid))
-            values = kron_dot(map(np.linalg.inv, factors), cores[node])
+                U = np.eye(len(grid))
+            values = kron_dot([np.linalg.inv(factor) for factor in factors], U)  # of U's functions, on the grid
             chosen = well_chosen(weights(factors)[:, None] * values)
-            rows[node], projectors[node] = grid[chosen], np.linalg.inv(values[chosen])
-    return Network(tree, polynomials, [cores[node] for node in range(len(tree))])
+            cores[node], rows[node], projectors[node] = U, grid[chosen], np.linalg.inv(values[chosen])
+
+    (y,) = run([product_grid([(masks[child], rows[child]) for child in tree[-1]])])  # ŷ = Π y
+    root = kron_dot([projectors[child] for child in tree[-1]], y)
+    return Network(tree, polynomials, [*(cores[node] for node in sorted(cores)), root])
 
 
 # Moments and Sobol indices, by contracting the tree
@@ -289,20 +291,20 @@ def with_constants(network: Network) -> list[Array]:
 def partial_variances(tree: Tree, cores: list[Array]) -> Array:
     """Each input's first-order and total variance, (2, d), for one output's cores from `with_constants`.
 
-    Going down, y = Σ_k u_k(x_α) v_k(x_{α^c}) at each node. Its `mean` is E[v], and S Sᵀ is E[v vᵀ].
+    Going down, y = Σ_k u_k(x_α) v_k(x_{α^c}) at each node. It is handed the mean of v beside a matrix S such that
+    S Sᵀ is the mean of v vᵀ.
     """
-    above = {len(tree) - 1: (np.ones(1), np.ones((1, 1)))}
+    above = {len(tree) - 1: np.ones((1, 2))}
     variances = np.empty((2, tree.count(())))
     for node, children in reversed(list(enumerate(tree))):
-        mean, S = (cores[node] @ part for part in above.pop(node))
+        E = cores[node] @ above.pop(node)
         if not children:
-            variances[:, node] = np.sum(mean[1:] ** 2), np.sum(S[1:] ** 2)
-        shape = [cores[child].shape[1] for child in children]
+            variances[:, node] = np.sum(E[1:, 0] ** 2), np.sum(E[1:, 1:] ** 2)
         for axis, child in enumerate(children):
-            child_mean, child_S = (
-                part.reshape(*shape, -1).swapaxes(0, axis).reshape(shape[axis], -1) for part in (mean, S)
-            )
-            above[child] = child_mean[:, 0], np.linalg.qr(child_S.T, mode="r").T
+            # The siblings' functions join v. They are orthonormal, and only their first has a mean.
+            F = np.moveaxis(E.reshape(*(cores[c].shape[1] for c in children), -1), axis, 0)
+            mean, S = F.reshape(len(F), -1)[:, 0], F[..., 1:].reshape(len(F), -1)
+            above[child] = np.column_stack([mean, np.linalg.qr(S.T).R.T])
     return variances
 
 
@@ -315,6 +317,8 @@ def partial_variances(tree: Tree, cores: list[Array]) -> Array:
 
 @dataclass(eq=False)
 class Node:
+    """A node that grows: `add_functions` appends to its rows and columns, and nothing is ever taken from them."""
+
     mask: Mask
     rows: Array  # (r, d)
     columns: Array  # (M, d)
@@ -359,6 +363,7 @@ def candidates(node: Node, depth: int) -> Array:
 
 
 def candidate_weights(node: Node, depth: int) -> Array:
+    """Their weights."""
     if depth == 2 and node.children:
         return weights(factor for child in node.children for factor in child.factors)
     return weights(node.factors if depth else [node.projector])
@@ -409,11 +414,11 @@ def update(run: Run, nodes: list[Node]) -> None:
             node.factors = [child.projector for child in node.children] or node.factors
             node.W = kron_dot(node.factors, node.Z)
             node.U = principal_subspace(node.W, len(node.rows))
-            node.projector = divide(node.U.T @ node.W, node.A).clip(-1e30, 1e30)  # a young, deep tree could overflow
+            node.projector = divide(node.U.T @ node.W, node.A).clip(-1e30, 1e30)  # a deep tree of rank 1 can overflow
 
 
-def new_column(node: Node, parent: Node, rng: np.random.Generator) -> tuple[Array, float] | None:
-    """A column to probe, and its weight: the suspect, or else one of those that share the most runs with the parent."""
+def new_column(node: Node, parent: Node) -> tuple[Array, float] | None:
+    """A column to probe, and its weight: the suspect, or the newest of those that share most runs with the parent."""
     if node.suspect is not None and unused(node.suspect[None], node.columns, ~node.mask):
         return node.suspect, 1.0
     siblings = [child for child in parent.children if child is not node]
@@ -421,8 +426,7 @@ def new_column(node: Node, parent: Node, rng: np.random.Generator) -> tuple[Arra
         columns = product_grid([(s.mask, candidates(s, depth)) for s in siblings] + [(~parent.mask, parent.columns)])
         if fresh := unused(columns, node.columns, ~node.mask):
             factors = [*(candidate_weights(sibling, depth) for sibling in siblings), parent.column_weights]
-            k = fresh[rng.integers(len(fresh))]
-            return columns[k], min(reduce(np.outer, factors).flat[k], 1.0)
+            return columns[fresh[-1]], min(float(reduce(np.outer, factors).flat[fresh[-1]]), 1.0)
     return None
 
 
@@ -436,8 +440,8 @@ def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
                 continue
             node.probed, node.wanted = sizes, None
             node.gain = np.linalg.norm(residual(node)) / math.sqrt(len(node.grid) * len(node.columns))
-            if (fresh := unused(node.grid, node.rows, node.mask)) and (column := new_column(node, parent, rng)):
-                k = fresh[rng.integers(len(fresh))]
+            if (fresh := unused(node.grid, node.rows, node.mask)) and (column := new_column(node, parent)):
+                k = fresh[-1] if node.children else fresh[rng.integers(len(fresh))]
                 trials.append((node, weights(node.factors)[k], column))
                 rows, columns = np.vstack([node.rows, node.grid[k]]), np.vstack([node.columns, column[0]])
                 blocks.append(cross(node.mask, rows, columns))
@@ -451,10 +455,10 @@ def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
 def next_coefficient(leaf: Node) -> float:
     """The size of the first polynomial coefficient that a leaf lacks, extrapolated from its last ones."""
     W = leaf.W.reshape(len(leaf.W), len(leaf.columns), -1) * leaf.column_weights[:, None]
-    c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + 1e-300).tolist()
+    c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + TINY).tolist()
     by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]
     by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 4 else 0  # in an odd or even function, every other one is small
-    return 2 * max(by_one, min(by_two, 10 * c[-1]))
+    return 2 * max(by_one, min(by_two, 10 * c[-1]))  # but a last one that vanishes marks a polynomial
 
 
 def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) -> None:
@@ -493,7 +497,8 @@ def subtree_errors(run: Run, nodes: list[Node], x: Array) -> dict[Node, float]:
 
 def linear_tree(d: int) -> Tree:
     """(((0, 1), 2), ...): the tree behind the slides' table, and the first to be tried."""
-    return [()] * d + ([(0 if leaf == 1 else d + leaf - 2, leaf) for leaf in range(1, d)] or [(0,)])
+    tree: Tree = [()] * d + [(0, 1)[:d]]
+    return tree + [(d + leaf - 2, leaf) for leaf in range(2, d)]
 
 
 def interactions(run: Run, anchor: Array, moved: Array) -> Array:
@@ -534,7 +539,9 @@ class Validation:
 
     def __init__(self, simulator: "Simulator", laws: list[Array], rng: np.random.Generator) -> None:
         self.simulator, self.laws, self.rng = simulator, laws, rng
-        self.X, self.weights = np.empty((0, len(laws))), np.empty(0)
+        self.X: Array = np.empty((0, len(laws)))
+        self.y: Array = np.empty(0)
+        self.weights: Array = np.empty(0)
 
     def top_up(self, n: float) -> None:
         """Bring the number of points up to n."""
@@ -544,6 +551,15 @@ class Validation:
             X = np.vstack([self.X, from_scores(self.laws, width * z)])
             self.X, self.y = X, self.simulator([X])[0]
             self.weights = np.append(self.weights, np.exp((1 - width**2) * np.sum(z**2 - 1, axis=1) / 2))
+
+    def renew(self) -> None:
+        """Keep the points a small share of the runs and of the budget, but take many before believing y constant."""
+        simulator = self.simulator
+        wanted = min(max(20, len(simulator.used) ** (2 / 3) / 2), len(self.X) + simulator.left / 5)
+        if len(self.X) < 0.8 * wanted or len(self.X) < 4:
+            self.top_up(max(4, wanted))
+        while (self.y == self.y[0]).all() and len(self.X) < min(200, simulator.left / 2):
+            self.top_up(2 * len(self.X))
 
     def take(self, k: np.intp) -> Array:
         """Hand a point over to the fit, so that it no longer counts in the error."""
@@ -571,16 +587,16 @@ class Validation:
 
 
 class Growth:
-    """The nodes of a network that grows in rounds."""
+    """The nodes of a growing network, and the steps that `grow` takes with them."""
 
     def __init__(
         self, simulator: "Simulator", laws: list[Array], tree: Tree | None, max_rank: float, max_degree: int, seed: int
     ) -> None:
         self.simulator, self.max_rank, self.max_degree = simulator, max_rank, max_degree
         self.tree, self.tree_is_final = tree or linear_tree(len(laws)), tree is not None or len(laws) < 4
-        self.rng = np.random.default_rng(seed)
-        self.validation = Validation(simulator, laws, self.rng)
-        self.validation.top_up(min(20, max(4, simulator.budget / 5)))
+        self.rng, other = np.random.default_rng(seed).spawn(2)
+        self.validation = Validation(simulator, laws, other)
+        self.validation.renew()
         self.units = self.validation.spread() * math.sqrt(self.validation.y.shape[1])
         sizes = np.linalg.norm(self.validation.y / self.units, axis=1)
         self.rounding = 1e-15 * sizes.max()
@@ -607,10 +623,9 @@ class Growth:
 
     def change_tree(self, tol: float) -> bool:
         """Look for a better tree, once, when the d²/2 runs that it takes are few beside what the ranks are costing."""
-        d, rank = len(self.leaves), max(len(node.rows) for node in self.nodes[len(self.leaves) :])
-        if self.tree_is_final or d * d / 2 > min(
-            d * rank**3 / 3, len(self.simulator.used) / 2, self.simulator.left / 4
-        ):
+        d, simulator = len(self.leaves), self.simulator
+        rank = max(len(node.rows) for node in self.nodes[d:])
+        if self.tree_is_final or d * d / 2 > min(d * rank**3 / 3, len(simulator.used) / 2, simulator.left / 4):
             return False
         self.tree_is_final = True
         H = interactions(self.run, self.anchor, np.array([leaf.points[1] for leaf in self.leaves]))
@@ -636,70 +651,80 @@ class Growth:
         gains = [node.gain * (len(node.rows) < min(self.max_rank, len(node.grid))) for node in self.nodes]
         for leaf in self.leaves:
             unexplained = errors[leaf] / 3 if errors.get(leaf, 0) > 30 * leaf.gain else 0  # so not for want of rank
-            gains.append(max(next_coefficient(leaf), unexplained) * (len(leaf.points) <= self.max_degree))
+            stable = np.abs(leaf.factors[0]).max() < 10  # long tails cannot bear a high degree
+            gains.append(max(next_coefficient(leaf), unexplained) * (stable and len(leaf.points) <= self.max_degree))
         return np.where(np.array(gains) > self.rounding, gains, 0)
 
     def enlarge(self, gains: Array, target: float) -> None:
         """Take the largest gains: not those that together are under the target, nor more than half the runs left."""
-        in_parent = {c: len(n.grid) // len(c.rows) * len(n.columns) for n in self.nodes for c in n.children}
-        costs = [len(n.grid) + in_parent.get(n, 0) for n in self.nodes] + [len(n.columns) for n in self.leaves]
+        nodes, left = self.nodes, self.simulator.left
+        in_parent = {child: len(p.grid) // len(child.rows) * len(p.columns) for p in nodes for child in p.children}
+        costs = [len(node.grid) + in_parent.get(node, 0) for node in nodes] + [len(i.columns) for i in self.leaves]
         order = np.argsort(gains, kind="stable")
-        needed = (np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / 30)
-        if not (chosen := [k for k in order[needed][::-1] if costs[k] <= self.simulator.left]):
+        needed = order[(np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / 30)]
+        if not (chosen := [k for k in needed[::-1] if costs[k] <= left]):
             raise BudgetSpent
-        chosen = chosen[: max(1, int(np.searchsorted(np.cumsum(np.take(costs, chosen)), self.simulator.left / 2)))]
-        add_functions(
-            self.run, [self.nodes[k] for k in chosen if k < len(self.nodes)], gains[chosen[-1]], self.max_rank
-        )
-        for leaf in (self.leaves[k - len(self.nodes)] for k in chosen if k >= len(self.nodes)):
+        chosen = chosen[: max(1, int(np.sum(np.cumsum(np.take(costs, chosen)) <= left / 2)))]
+        add_functions(self.run, [nodes[k] for k in chosen if k < len(nodes)], gains[chosen[-1]], self.max_rank)
+        for leaf in (self.leaves[k - len(nodes)] for k in chosen if k >= len(nodes)):
             leaf.points = add_leja_point(leaf.law, leaf.points)
+
+
+def stalled(history: list[tuple[int, float]], goal: float, d: int, budget: float) -> bool:
+    """Whether to give up, given the runs and the least error after each round."""
+    n_runs, error = history[-1]
+    if met := list(takewhile(lambda entry: entry[1] <= goal, reversed(history))):
+        return n_runs > 1.5 * met[-1][0]  # the goal has long been met, and the probes are chasing noise below it
+    before = [e for n, e in history if n <= n_runs / 8]
+    pace = 5 if budget == math.inf else 1.5  # eight times the runs gain far more than 5 on a smooth function
+    return n_runs > 1000 + 200 * d and bool(before) and error > before[-1] / pace
 
 
 def grow(growth: Growth, tol: float) -> tuple[Network, str]:
     """The best network, and what kept it from growing further.
 
-    Probes foresee the error, but miss what lies off their grids; validation misses what is rare. Both must be content.
+    Probes foresee the error, but miss what lies off their grids; validation misses what is rare. So both must pass,
+    with a margin: the gains' norm must be under the target, and the validation error under the goal.
     """
     simulator, validation, d, n_nodes = growth.simulator, growth.validation, len(growth.leaves), len(growth.nodes)
-    constant = [np.ones((1, 1))] * (n_nodes - 1) + [np.median(validation.y, axis=0, keepdims=True)]
-    best, best_error = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant), 1.0
-    target, searched_at, idle = tol * 0.5, 1.0, 0
-    pace = 3 if simulator.budget == math.inf else 1.4  # how much the error must fall while the runs grow fourfold
-    record, deadline = math.inf, math.inf
+    constant: list[Array] = [np.ones((1, 1))] * (n_nodes - 1) + [np.median(validation.y, axis=0, keepdims=True)]
+    best = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant)
+    target, goal, best_error, idle_rounds, history = 0.5 * tol, 0.6 * tol, 1.0, 0, []
     with suppress(BudgetSpent):
-        while idle < 5:
+        while idle_rounds < 5:
+            # Measure the network, and keep it if it is the best so far.
             network, n_runs = growth.network(), len(simulator.used)
+            validation.renew()
             errors = validation.errors(network)
             error = math.hypot(*errors)
             if error <= best_error or error <= (best_error := math.hypot(*validation.errors(best))):
                 best, best_error = network, error
+            history.append((n_runs, best_error))
             logger.info("%d runs, error %.2g", n_runs, best_error)
-            if best_error < record / pace:
-                record, deadline = best_error, max(4 * n_runs, 1000 + 200 * d)
-            if best_error <= 0.6 * tol:  # noise below the tolerance would keep the probes going
-                deadline = min(deadline, 1.5 * n_runs)
-            if n_runs > deadline:
-                return best, "it falls too slowly, as with noise, a jump or a kink"
+            if stalled(history, goal, d, simulator.budget):
+                return best, "it falls too slowly, as it does with noise, a jump or a kink"
             if error > 30 * tol and growth.change_tree(tol):
-                record = math.inf
+                history.clear()
                 continue
+
+            # Find what it lacks. A search from the worst validation point costs a run for every row of every node.
             gains = growth.gains()
-            foreseen = math.hypot(*gains)
-            if foreseen <= target and error <= 0.6 * tol:
+            foreseen, search_share = math.hypot(*gains), sum(len(node.rows) for node in growth.nodes) / n_runs
+            if foreseen <= target and error <= goal:
                 return network, "the tolerance is met"
-            if foreseen <= target and error < 3 * foreseen:  # nearly there: only ask more of the probes
+            if foreseen <= target and error < 3 * foreseen:  # the probes are nearly right: only ask more of them
                 target = foreseen / 2
-            elif foreseen <= target or foreseen < min(error, searched_at) / 200:  # they miss something: search
-                searched_at = min(error, 1)
-                level = max(2 * target / math.sqrt(n_nodes), searched_at / n_nodes / 10)
+            elif foreseen <= target or foreseen * (2 + 400 * search_share) < min(error, 1):  # they miss something
+                level = max(2 * target / math.sqrt(n_nodes), 0.1 * min(error, 1) / n_nodes)
                 gains = growth.gains(validation.take(errors.argmax()), level)
-            if math.hypot(*gains) <= target:
-                target, idle = target / 2, idle + 1
-            else:
+
+            # Add it.
+            if math.hypot(*gains) > target:
                 growth.enlarge(gains, target)
-                idle = 0
-            validation.top_up(min(max(20, n_runs ** (2 / 3) / 2), len(validation.X) + max(1, simulator.left / 10)))
-        return best, "nothing more can be added, as with a limit on rank or degree, rounding errors or a jump"
+                idle_rounds = 0
+            else:
+                target, idle_rounds = target / 2, idle_rounds + 1
+        return best, "nothing more helps, as happens with a limit on rank or degree, rounding errors or a jump"
     return best, f"the budget of {simulator.budget} runs allows no better"
 
 
@@ -711,20 +736,22 @@ class BudgetSpent(Exception):
 
 
 class Runs:
-    """Every finished run, found by its point. Points that agree to nine digits of each input's range are one."""
+    """Every finished run, found by its point. Points that agree to nine digits of each input's spread are one."""
 
     def __init__(self, laws: list[Array]) -> None:
         low, self.centre, high = np.array([np.interp([-1, 0, 1], SCORES, x) for x in laws]).T
         self.step = (high - low) * 1e-9
         self.salt = np.random.default_rng(0).integers(2**63, size=len(laws))
         self.index: dict[int, int] = {}
-        self.X, self.y = [np.empty((0, len(laws)))], np.empty(0)
+        self.X: list[Array] = [np.empty((0, len(laws)))]
+        self.y: Array = np.empty(0)
 
     def keys(self, X: Array) -> list[int]:
         """A 64-bit hash of each rounded point."""
         return (np.rint((X - self.centre) / self.step).clip(-1e18, 1e18).astype(np.int64) @ self.salt).tolist()
 
     def add(self, X: Array, y: Array) -> None:
+        """Record the runs that are new."""
         new = {key: k for k, key in enumerate(self.keys(X)) if key not in self.index}
         rows, n = list(new.values()), len(self.index)
         X_all, y_all = [*self.X, X[rows]], np.concatenate([self.y, y[rows]]) if n else y[rows]
@@ -753,7 +780,7 @@ class Simulator:
                 raise BudgetSpent
             self.call(X[list(new.values())])
         self.used.update(keys)
-        y = self.runs.y.reshape(len(self.runs.y), -1)[[self.runs.index[key] for key in keys]]
+        y: Array = self.runs.y.reshape(len(self.runs.y), -1)[[self.runs.index[key] for key in keys]]
         parts = np.split(y, np.cumsum([math.prod(block.shape[:-1]) for block in blocks[:-1]], dtype=int))
         return [part.reshape(*block.shape[:-1], y.shape[1]) for part, block in zip(parts, blocks, strict=True)]
 
@@ -761,7 +788,7 @@ class Simulator:
         """Run the function, and record what succeeded before reporting what did not."""
         if self.function is None:
             raise ValueError("more runs are needed, but the model has no function: set model.function")
-        y = np.ma.asarray(self.function(X.copy()))
+        y: Any = np.ma.asarray(self.function(X.copy()))
         shape = (len(X), *(self.runs.y.shape[1:] if self.runs.index else y.shape[1:2]))
         if not 0 < y.size == math.prod(shape) or (len(X) > 1 and len(y) != len(X)) or y.dtype.kind == "c":
             raise ValueError(
@@ -774,7 +801,7 @@ class Simulator:
         if not finite.all():
             raise ValueError(
                 f"the function returned NaN or inf at {np.sum(~finite)} of {len(X)} points, such as "
-                f"{X[~finite][0].tolist()}. The finite runs are kept: mend the function and call fit again"
+                f"{X[~finite][0].tolist()}. The finite runs are kept: mend the function or inputs, and fit again"
             )
 
 
@@ -801,7 +828,7 @@ class TBCF:
         self._names, laws = _read_inputs(inputs)
         self._laws = [quantiles(law) for law in laws]
         for name, x in zip(self._names or range(len(laws)), self._laws, strict=True):
-            if unseen(x, x[SCORES == 0].repeat(2))[REACH].sum() < 1e-3:
+            if tails_dominate(x, x[SCORES == 0].repeat(2)):  # even for a parabola
                 raise ValueError(
                     f"the tails of inputs[{name!r}] are too heavy for polynomials: truncate it, or "
                     "give a tamer variable, such as its logarithm, and transform that inside the function"
@@ -860,7 +887,7 @@ class TBCF:
         """The model's exact first-order and total indices; zero for a constant output."""
         network = self._fitted()
         *cores, root = with_constants(network)
-        root = root / (np.abs(root).max(axis=0) + np.finfo(float).tiny)
+        root = root / (np.abs(root).max(axis=0) + TINY)
         partial = np.stack([partial_variances(network.tree, [*cores, column[:, None]]) for column in root.T], axis=-1)
         variance = np.sum(root[1:] ** 2, axis=0)
         return SobolIndices(*self._shaped(partial / np.where(variance > 1e-28, variance, np.inf)))
@@ -891,6 +918,7 @@ class TBCF:
 
     @property
     def degrees_(self) -> list[int]:
+        """Each input's polynomial degree."""
         return [len(polynomials.a) for polynomials in self._fitted().polynomials]
 
     def __repr__(self) -> str:
@@ -901,6 +929,7 @@ class TBCF:
         return f"TBCF({summary}, ranks up to {rank}, degrees up to {degree}, error {self.error_:.2g})"
 
     def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the model and its runs, but not the function, which often cannot be pickled."""
         return self.__dict__ | {"function": None}
 
     def _fitted(self) -> Network:
