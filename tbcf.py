@@ -687,7 +687,7 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str]:
     with a margin: the gains' norm must be under the target, and the validation error under the goal.
     """
     simulator, validation, d, n_nodes = growth.simulator, growth.validation, len(growth.leaves), len(growth.nodes)
-    constant: list[Array] = [np.ones((1, 1))] * (n_nodes - 1) + [np.median(validation.y, axis=0, keepdims=True)]
+    constant: list[Array] = [*np.ones((n_nodes - 1, 1, 1)), np.median(validation.y, axis=0, keepdims=True)]
     best = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant)
     target, goal, best_error, idle_rounds, history = 0.5 * tol, 0.6 * tol, 1.0, 0, []
     with suppress(BudgetSpent):
