@@ -68,7 +68,7 @@ class Posterior(NamedTuple):
 # One Gaussian process
 #
 # bend(y) = f(bend(x) / lengths) + noise, with x and y scaled to [0, 1] and f a stationary process of unknown
-# mean and variance. The hyperparameters are theta = (d log lengths, d bends of x, log noise, bend of y).
+# mean and variance sigma². The hyperparameters are theta = (d log lengths, d bends of x, log noise, bend of y).
 # A kernel maps squared distances r² to the correlations k and their slopes -2 dk/d(r²). It may overwrite r².
 
 
@@ -79,7 +79,7 @@ def gaussian(r2: Array) -> tuple[Array, Array]:
 
 
 def matern52(r2: Array) -> tuple[Array, Array]:
-    """k = (1 + r + r² / 3) exp(-r), with r scaled by √5. Working in place halves the time."""
+    """k = (1 + r + r² / 3) exp(-r), with r scaled by √5. Working in place spares large temporaries."""
     r2 = np.multiply(np.minimum(r2, 2000, out=r2), 5, out=r2)
     slopes, decay = np.sqrt(r2), np.empty_like(r2)
     np.exp(np.negative(slopes, out=decay), out=decay)
@@ -105,8 +105,9 @@ def bend(u: Array, a: Any) -> tuple[Array, Array]:
 def unbend(v: Array, a: Any) -> tuple[Array, Array]:
     """The inverse of bend, and its slope. Far from [0, 1] it goes on as a straight line."""
     a, near = _nonzero(a), np.clip(v, -0.5, 1.5)
-    slope = a * np.exp(a * near) / np.expm1(a)
-    return np.expm1(a * near) / np.expm1(a) + slope * (v - near), slope
+    c, rise = np.expm1(a), np.expm1(a * near)
+    slope = a / c * (1 + rise)
+    return rise / c + slope * (v - near), slope
 
 
 def _nonzero(a: Any) -> Array:
@@ -374,7 +375,7 @@ class Node:
         self.processes = [fit_process(self.scale(X), block, seed) for block in blocks]
 
     def scale(self, X: Array) -> Array:
-        return (X - self.x_low) / self.x_unit
+        return (np.asfortranarray(X) - self.x_low) / self.x_unit  # long columns are quicker to sweep than short rows
 
     def predict(self, X: Array, with_std: bool = False, with_jacobian: bool = False) -> tuple[Array, Any, Any]:
         """As Process.predict, for all the outputs."""
@@ -395,7 +396,7 @@ def in_chunks(
     work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...], draws: int = 1
 ) -> list[Array]:
     """work(X) as arrays (n, *shape), a few rows at a time so that arrays of the given width stay in cache."""
-    rows, results = max(2**15 // width, 256 // draws), list[Array]()
+    rows, results = max(2**16 // width, 256 // draws), list[Array]()
     for start in range(0, max(len(X), 1), rows):
         parts = work(X[start : start + rows])
         results = results or [np.empty((len(X), *shape)) for _ in parts]
@@ -424,8 +425,9 @@ class GP:
         _check_size("X", *X.shape)
         if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS:
             raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
-        X, y = _merge(None, (X, y))
-        self.node_, self._names, self._shape = Node(X, _columns(y), np.ptp(X, axis=0), self.seed), names, y.shape[1:]
+        X, y = _merge(None, (X, y))  # an exact repeat adds nothing
+        self.node_ = Node(X, _columns(y), np.ptp(X, axis=0), self.seed)
+        self._names, self._shape = names, y.shape[1:]
         return self
 
     def predict(self, X: ArrayLike) -> Array:
@@ -530,14 +532,14 @@ def minimax(design: Array, cloud: Array) -> float:
 def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
     """A Latin hypercube in [0, 1]^d with a small minimax criterion.
 
-    Each code sees only some of the inputs, so every input keeps n even levels. Points move to the centres of
+    Each code sees only some of the inputs, so every input keeps n levels. Points move to the centres of
     their cells, as in k-means, and then back to the levels; the best design on the way is kept.
     """
-    sobol = stats.qmc.Sobol(d, seed=rng)
-    cloud = sobol.random_base2(max(10, int(np.log2(8 * n))))
+    cloud = stats.qmc.Sobol(d, seed=rng).random_base2(max(10, int(np.log2(8 * n))))
+    levels = (np.arange(n)[:, None] + rng.uniform(0.25, 0.75, (n, d))) / n  # uneven, or symmetric codes would repeat
     design, designs = cloud[:n], []
     for _ in range(12):
-        designs.append((design.argsort(axis=0).argsort(axis=0) + 0.5) / n)
+        designs.append(np.take_along_axis(levels, design.argsort(axis=0).argsort(axis=0), axis=0))
         cells = KDTree(designs[-1]).query(cloud)[1]
         design = designs[-1].copy()
         np.add.at(design, cells, cloud)
@@ -713,7 +715,7 @@ class NestedGP:
     def ask(self, n: int, strategy: str = "best") -> dict[str, Arguments]:
         """The next runs, as {code: arguments}: n in all for "best", n of each code for the other strategies.
 
-        Where a code reads another, its argument is the other's predicted output.
+        Where a code reads another, its argument is the other's predicted output. Nothing changes until tell.
         """
         n = _read_count(n, N_CANDIDATES)
         cloud, picks = self._plan(strategy, list(self._wiring))
@@ -992,7 +994,7 @@ def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str,
     try:
         if np.iscomplexobj(pair[1]):
             raise TypeError("it is complex")
-        values = np.atleast_1d(np.ma.asarray(pair[1], dtype=float).filled(np.nan))
+        values: Array = np.atleast_1d(np.ma.asarray(pair[1], dtype=float).filled(np.nan))
     except (TypeError, ValueError) as error:
         raise ValueError(f"code {name!r} must give a rectangular array of real numbers: {error}") from None
     n = len(arguments[0])

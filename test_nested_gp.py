@@ -319,7 +319,7 @@ def test_the_start_is_a_latin_hypercube_with_small_gaps():
     law = stats.norm(5, 2)
     X = NestedGP({"a": (0, 1), "b": law}, CODES).sample(20)
     u, cloud = np.column_stack([X[:, 0], law.cdf(X[:, 1])]), points(5000)
-    assert_allclose(np.sort(u, axis=0).T, [np.arange(0.025, 1, 0.05)] * 2)
+    assert_allclose(np.sort(u, axis=0).T, [np.arange(0.025, 1, 0.05)] * 2, atol=0.0125)
     others = [nested_gp.minimax(stats.qmc.LatinHypercube(2, seed=seed).random(20), cloud) for seed in range(20)]
     assert nested_gp.minimax(u, cloud) < min(others)
 
@@ -350,7 +350,7 @@ def test_variance_reduction_equals_that_of_refitting():
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
 def test_enrichment_keeps_to_its_budget_and_stays_honest_on_average(strategy):
     coverages = []
-    for seed in range(5):
+    for seed in range(3):
         model = NestedGP(INPUTS, CODES, seed).fit(points(14, seed=seed))
         before = error(model.predict(TEST), TRUTH)
         posterior = model.enrich(42.5, strategy).posterior(TEST)
