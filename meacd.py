@@ -51,7 +51,6 @@ Inputs = Sequence[Any] | Mapping[str, Any]
 logger = logging.getLogger(__name__)
 
 MAX_ENTRIES = 2**28  # of a design matrix: 2 GB, and its SVD takes three times as much again
-CHUNK = 4096  # points evaluated at a time
 
 
 # Step 1: sampling (section 3.2)
@@ -133,9 +132,9 @@ def multi_indices(degree: int, d: int) -> Indices:
 
 def products(D: Array, k: Indices) -> Array:
     """Eq. 25: A[i, j] is the product over m of D[k[j, m], m, i]."""
-    A = D[k[:, 0], 0]
-    for m in range(1, k.shape[1]):
-        A *= D[k[:, m], m]
+    A = np.ones((len(k), D.shape[2]))
+    for j, m in np.argwhere(k).tolist():
+        A[j] *= D[k[j, m], m]
     return A.T
 
 
@@ -192,24 +191,25 @@ def nearest_neighbors(points: ArrayLike, k: int) -> Indices:
     depth = max(int(math.log2(len(points) / max(k + 1, 48))), 0)
     nodes, low, high = kd_tree(points, depth)
 
-    def closest(rows: Indices, among: Indices) -> tuple[Indices, Array]:
-        distance = spatial.distance.cdist(points[rows], points[among], "sqeuclidean")
-        distance[rows[:, None] == among] = np.inf
-        found = np.argpartition(distance, k - 1)[:, :k]
-        return among[found], np.take_along_axis(distance, found, 1)
+    def distances(rows: Indices, among: Indices) -> Array:
+        return spatial.distance.cdist(points[rows], points[among], "sqeuclidean")
 
     neighbors = np.empty((len(points), k), np.intp)
     for leaf in range(2**depth - 1, len(nodes)):
-        rows, query = nodes[leaf], points[nodes[leaf], None]
-        home = max((leaf + 1) // 4 - 1, 0)  # the grandparent, whose points bound the distances
-        radius = closest(rows, nodes[home])[1].max(1, keepdims=True)
+        rows, query = nodes[leaf], points[nodes[leaf]].T[:, :, None]
+        home = nodes[max((leaf + 1) // 16 - 1, 0)]  # an ancestor, whose points bound the distances
+        radius = np.partition(distances(rows, home), k)[:, [k]]
         within = np.array([0])
         for _ in range(depth):  # descend into the boxes that could hold a nearer point
-            within = np.r_[2 * within + 1, 2 * within + 2]
-            gap = query - np.clip(query, low[within], high[within])
-            within = within[(np.einsum("ijm,ijm->ij", gap, gap) < radius).any(0)]
-        found, distance = closest(rows, np.unique(np.concatenate([nodes[i] for i in (home, *within)])))
-        neighbors[rows] = np.take_along_axis(found, np.argsort(distance, kind="stable"), 1)
+            within = np.concatenate([2 * within + 1, 2 * within + 2])
+            gap = np.maximum(low[within].T[:, None] - query, query - high[within].T[:, None]).clip(0)
+            within = within[((gap**2).sum(0) < radius).any(0)]
+        among = np.concatenate([home, *(nodes[i] for i in within)])
+        among = np.unique(among[(distances(rows, among) <= radius).any(0)])
+        distance = np.where(rows[:, None] == among, np.inf, distances(rows, among))
+        found = np.argpartition(distance, k - 1)[:, :k]
+        order = np.argsort(np.take_along_axis(distance, found, 1))
+        neighbors[rows] = among[np.take_along_axis(found, order, 1)]
     return neighbors
 
 
@@ -218,7 +218,7 @@ def gradients(x: Array, f: Array, n_neighbors: Range) -> Array:
     k_min, k_max = n_neighbors
     J = nearest_neighbors(np.c_[x, f], k_max)
     D = []
-    for rows in _chunks(len(x)):
+    for rows in _chunks(len(x), 1024):
         A, F = x[rows, None] - x[J[rows]], f[rows, None] - f[J[rows]]  # eq. 27, for each point
         C, delta = zip(*(ols_press(A[:, :k], F[:, :k]) for k in range(k_min, k_max + 1)), strict=True)
         D.append(np.array(C)[np.argmin(delta, axis=0), np.arange(len(A))])
@@ -443,7 +443,7 @@ class Expansion(NamedTuple):
     def significant(self) -> Mask:
         """The terms that are not lost in the error."""
         size = (self.coefficients**2).sum(1)
-        return (size > 0.1 * np.median(self.press) / len(self.press) + 1e-17) | (np.arange(len(size)) == 0)
+        return (size > 0.1 * self.noise / len(self.press) + 1e-17) | (np.arange(len(size)) == 0)
 
     @property
     def degree(self) -> int:
@@ -636,10 +636,16 @@ class Partition:
         step = np.column_stack([((f[column] - f) ** 2).sum(1) for column in near.T])
         return np.take_along_axis(self.errors, self.labels[near], 1), step
 
+    def along_borders(self, values: Array) -> Array:
+        """Sum a value for each point and neighbour over each pair of elements: a symmetric (E, E) table."""
+        pair, E = self.labels[:, None] * len(self) + self.labels[self.data.near], len(self)
+        table = np.bincount(pair.ravel(), values.ravel(), E * E).reshape(E, E) * (1 - np.eye(E))
+        return table + table.T
+
     def negligible_error(self) -> float:
-        """The tolerance, or more where jumps bring an error far above it: their place is never exactly known."""
-        border = self.labels[self.data.near] != self.labels[:, None]
-        return self.data.tol + 3e-5 * np.mean(np.minimum(*self.crossings()) * border)
+        """The tolerance, or more where there are jumps: their place is never exactly known, which costs far more."""
+        jumps = np.minimum(*self.crossings())
+        return self.data.tol + 1.5e-5 * self.along_borders(jumps).sum() / jumps.size
 
 
 def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) -> Partition:
@@ -671,14 +677,14 @@ def move_points(partition: Partition, rounds: int) -> Partition:
 
 
 def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
-    """Each way to join two elements that touch, likeliest first, and whether it predicts as well as they do."""
+    """Each way to join two elements that touch, smoothest joint first, and whether it predicts as well as they do."""
     data, elements, labels = partition.data, partition.elements, partition.labels
-    own, touches = partition.own.T * 1.0, partition.votes > 0
-    loss = own @ (touches * (partition.log_density[partition.own][:, None] - partition.log_density))
-    contacts = own @ touches + (own @ touches).T
-    pairs = np.argwhere(np.tril(contacts if np.tril(contacts, -1).any() else contacts + 1, -1)).tolist()
+    jumps = np.minimum(*partition.crossings())
+    contacts = partition.along_borders(np.ones_like(jumps))
+    mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
+    pairs = np.argwhere(np.tril(contacts if contacts.any() else contacts + 1, -1)).tolist()
     slack = len(labels) * (partition.negligible_error() + 0.02 * partition.typical_error())
-    for a, b in sorted(pairs, key=lambda pair: (loss + loss.T)[*pair] / max(contacts[*pair], 1)):
+    for a, b in sorted(pairs, key=lambda pair: mean_jump[*pair]):
         larger = max(elements[a], elements[b], key=lambda element: element.rows.sum())
         union = data.element(elements[a].rows | elements[b].rows, larger.model)
         rest = [union if e == b else element for e, element in enumerate(elements) if e != a]
@@ -713,8 +719,7 @@ def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) 
             break
         pieces = int(np.clip(size[e] // (6 * (d + 1)), 2, 8 if len(best) == 1 else 2))
         trial = move_points(split(best, e, pieces, f, slopes), 3)
-        for _ in range(2):
-            trial = move_points(merge_elements(trial, n_elements[1]), 2)
+        trial = move_points(merge_elements(trial, n_elements[1]), 2)
         logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
         if trial.score() > best.score() and trial.error.mean() < 0.9 * best.error.mean():
             best, failed = trial, []
@@ -730,9 +735,7 @@ def overlap(partition: Partition) -> Partition:
     data, elements = partition.data, []
     for element, own, votes in zip(partition.elements, partition.own.T, partition.votes.T, strict=True):
         explained, wide = element.log_density > STRAY, own | (votes > 0)
-        choices = [
-            data.element(rows, element.model) for rows in (own & explained, wide & explained, wide) if rows.any()
-        ]
+        choices = [data.element(rows, element.model) for rows in (own & explained, own, wide) if rows.any()]
         elements.append(choices[np.argmin([data.risk(choice, own) for choice in choices])])
     return Partition(data, elements, partition.labels)
 
@@ -891,10 +894,8 @@ class Gate(NamedTuple):
 def sheets(partition: Partition) -> Indices:
     """Number the elements so that those which join smoothly share a number."""
     miss, step = partition.crossings()
-    pairs = np.broadcast_arrays(partition.labels[:, None], partition.labels[partition.data.near])
-    smooth = np.zeros((len(partition), len(partition)))
-    np.add.at(smooth, tuple(pairs), np.where(miss < 0.02 * step, 1, -1))
-    return sparse.csgraph.connected_components(smooth + smooth.T > 0)[1]
+    smooth = partition.along_borders(np.where(miss < 0.02 * step, 1, -1)) > 0
+    return sparse.csgraph.connected_components(smooth)[1]
 
 
 def fit_gate(partition: Partition) -> tuple[Gate, float]:
@@ -1341,8 +1342,8 @@ def _read_count(n: Any, label: str, least: int = 0, most: float = np.inf) -> int
     return int(n)
 
 
-def _chunks(n: int) -> list[slice]:
-    return [slice(start, start + CHUNK) for start in range(0, max(n, 1), CHUNK)]
+def _chunks(n: int, size: int = 16384) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, max(n, 1), size)]
 
 
 def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | None) -> tuple[Array, Array]:
