@@ -30,6 +30,7 @@ The file holds the five published steps, then the robust method that builds on t
 """
 
 import copy
+import functools
 import heapq
 import itertools
 import logging
@@ -505,9 +506,8 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
         slope = (lam - jitter) * ((c**2).sum(1) / noise + (root**2).sum(0) - 1 / lam)
         return value + decay @ prior @ decay, T.T @ slope + 2 * prior @ decay
 
-    decay = optimize.fmin_l_bfgs_b(
-        deviance, decay, bounds=[(-50, 32)] + [(0.5, 30)] * d + [(0, 30)] * 2, pgtol=1, factr=1e11
-    )[0]
+    bounds = [(-50, 32), *[(0.5, 30)] * d, (0, 30), (0, 30)]
+    decay = optimize.fmin_l_bfgs_b(deviance, decay, bounds=bounds, pgtol=1, factr=1e11)[0]
     _, root, c, noise = solve(decay)
     slack = np.maximum(1 - ((A @ root.T) ** 2).sum(1), 1e-12)
     press = ((f - A @ c) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
@@ -518,10 +518,8 @@ def levels(x: Array) -> Indices:
     """Each coordinate's rank among its column's distinct values. Those of a grid may be a little unsteady."""
     order = np.argsort(x, axis=0)
     gaps = np.diff(np.take_along_axis(x, order, 0), axis=0)
-    ranks = np.zeros_like(order)
-    np.put_along_axis(
-        ranks, order[1:], np.cumsum(gaps > np.minimum(1e-3 * gaps.max(0, initial=0), 1e-4) + 1e-12, axis=0), 0
-    )
+    distinct, ranks = gaps > np.minimum(1e-3 * gaps.max(0, initial=0), 1e-4) + 1e-12, np.zeros_like(order)
+    np.put_along_axis(ranks, order[1:], distinct.cumsum(0), 0)
     return ranks
 
 
@@ -730,6 +728,21 @@ def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) 
     return best
 
 
+def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbors: Range) -> Partition:
+    """Search for a partition of some rows with short expansions, then let it label the other rows."""
+    N, d = data.x.shape
+    x, f = data.x[rows], data.f[rows]
+    near = neighborhoods(x, np.arange(len(x)), data.near.shape[1])
+    few = Observations(x, f, near, data.degree, data.tol, max_terms=min(30 * d, 120))
+    found = search_partition(few, n_elements, n_neighbors)
+    elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
+    labels = np.zeros(N, np.intp)
+    labels[rows] = found.labels  # these rows are everyone's neighbours, so they can vote on the rest
+    labels = Partition(data, elements, labels).odds().argmax(1)
+    labels[rows] = found.labels
+    return Partition(data, elements, labels)
+
+
 def overlap(partition: Partition) -> Partition:
     """Refit each element, with the neighbours over its border if they help it to predict its own points."""
     data, elements = partition.data, []
@@ -752,6 +765,7 @@ class Border(NamedTuple):
     scale: Array  # (faces, M): the prior standard deviation of each coefficient, 0 for an unused one
     mean: Array  # (faces, M)
     root: Array  # (faces, M, M): a face's covariance is root.T @ root
+    strength: Array  # (faces,): the squared length of a face's mean, in standard deviations
     blur: float  # the noise on a face's value
     left_out: Array  # the probability of each training point's label, given the others
     evidence: float  # the log-probability of all the labels
@@ -764,20 +778,36 @@ class Border(NamedTuple):
         return (self.faces(x).min(0) > 0) == self.side
 
     def probability(self, x: Array) -> Array:
-        A = self.basis(x).T
-        inside = special.ndtr(self.mean @ A / np.sqrt(((self.root @ A) ** 2).sum(1) + self.blur**2)).prod(0)
+        """The chance of a true label. The spread is widened by half, for the doubt about which terms are right."""
+        Z = self.root @ self.basis(x).T
+        m = self.faces(x)
+        variance = (Z**2).sum(1) - m**2 / self.strength[:, None]  # to scale a face up or down does not move it
+        inside = special.ndtr(m / np.sqrt(1.5**2 * np.maximum(variance, 0) + self.blur**2)).prod(0)
         return inside if self.side else 1 - inside
 
 
-def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices) -> Border:
-    """The posterior of a border, sharpened for as long as the evidence allows. `face` guesses which excludes a point.
+def label_likelihood(m: Array, s: Array, inside: Mask) -> tuple[Array, Array, Array]:
+    """Each label's probability if the faces' values are N(m, s²); the slope in m of its log; minus the curvature."""
+    z = m / s
+    each = np.maximum(special.ndtr(z), 1e-30)
+    within = each.prod(0)
+    p = np.where(inside, within, 1 - within)
+    density = np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * s)
+    slope = np.where(inside, 1, -1) * within / each * density / (p + MISLABELLED)
+    return p, slope, np.maximum(slope * (slope + z / s), 0)
 
-    Each label acts on each face as a Gaussian observation, of precision tau and mean nu / tau.
-    Every round resets these so that the posterior's moments match those under the label's true likelihood.
+
+def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices) -> Border:
+    """The posterior of a border, sharpened while the evidence allows. `face` guesses which excludes each point.
+
+    Each label acts on each face as a Gaussian observation of its value, with precision tau and mean nu / tau.
+    Each round resets these, so that the posterior has the moments that the label's true likelihood would give it.
     """
-    everything, sign = basis(x).T, np.where(inside, 1.0, -1.0)
-    tau = (inside | (face == np.arange(len(scale))[:, None])) * 1.0
-    nu, live, A, best = tau * sign, np.arange(len(x)), everything, None
+    design = basis(x).T
+    tau = (inside | (face == np.arange(len(scale))[:, None])) * 1.0  # (faces, points)
+    nu, live, A = np.where(inside, tau, -tau), np.arange(len(x)), design
+    bonus = math.lgamma(len(scale) + 1)  # the faces could come in any order
+    kept: list[Border] = []
     for blur in np.geomspace(0.3, 1e-4, 24):
         L = np.linalg.cholesky(np.eye(len(A)) + (A * tau[:, None]) @ A.T * scale[:, None] * scale[:, :, None])
         root = np.linalg.inv(L) * scale[:, None]
@@ -785,31 +815,23 @@ def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices)
         u = Z @ nu[:, :, None]
         mean, v = (u * root).sum(1), np.einsum("kji,kji->ki", Z, Z)
         slack = np.maximum(1 - tau * v, 1e-9)
-        m, v = (mean @ A - v * nu) / slack, v / slack  # each face's value at each point, without that point's label
-        s = np.sqrt(v + blur**2)
-        z = m / s
-        each = np.maximum(special.ndtr(z), 1e-30)
-        within = each.prod(0)
-        p = (((mean @ everything).min(0) > 0) == inside) * 1.0
-        p[live] = np.where(inside[live], within, 1 - within)
-        likelihood = MISLABELLED + (1 - MISLABELLED) * p
+        m, v = (mean @ A - v * nu) / slack, v / slack  # each face's value at each point, with that point left out
+        p = (((mean @ design).min(0) > 0) == inside) * 1.0
+        p[live], slope, curvature = label_likelihood(m, np.sqrt(v + blur**2), inside[live])
+
         sites = np.log1p(tau * v) + (tau * m**2 - 2 * nu * m - nu**2 * v) / (1 + tau * v)
-        evidence = np.log(likelihood).sum() + (sites.sum() + (u**2).sum()) / 2 - np.log(L.diagonal(0, 1, 2)).sum()
-        evidence = min(evidence + math.lgamma(len(scale) + 1), np.log(likelihood).sum()) - 0.5 * np.count_nonzero(
-            scale
-        )  # any order of faces; chosen terms
-        if best is None or evidence > best.evidence - 0.5:
-            best = Border(basis, scale, mean, root, blur, p, evidence)
-        elif evidence < best.evidence - 10 and blur < 0.03:
+        occam = (sites.sum() + (u**2).sum()) / 2 - np.log(L.diagonal(0, 1, 2)).sum() + bonus
+        evidence = np.log((p + MISLABELLED) / (1 + MISLABELLED)).sum() + min(occam, 0) - np.count_nonzero(scale) / 2
+        if not kept or evidence > kept[-1].evidence - 0.5:
+            kept.append(Border(basis, scale, mean, root, (u**2).sum((1, 2)) + 1e-30, blur, p, evidence))
+        elif evidence < kept[-1].evidence - 10 and blur < 0.03:
             break
-        slope = sign[live] * within / each * np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * s * likelihood[live])
-        curvature = np.maximum(slope * (slope + z / s), 0)  # of -log likelihood, with respect to m
+
         target = curvature / np.maximum(1 - curvature * v, 1e-9)
         tau, nu = 0.3 * tau + 0.7 * target, 0.3 * nu + 0.7 * (slope + target * (m + slope * v))
-        keep = (np.abs(z.min(0)) < 6) | (p[live] < 0.5) | ((tau * v).max(0) > 1e-3)  # the rest no longer matter
-        live, A, tau, nu = live[keep], A[:, keep], tau[:, keep], nu[:, keep]
-    assert best
-    return best
+        matters = (np.abs((m / np.sqrt(v + blur**2)).min(0)) < 6) | (p[live] < 0.5) | ((tau * v).max(0) > 1e-3)
+        live, A, tau, nu = live[matters], A[:, matters], tau[:, matters], nu[:, matters]
+    return kept[-1]
 
 
 def prune(border: Border, x: Array, inside: Mask) -> Border:
@@ -881,14 +903,17 @@ class Gate(NamedTuple):
             winner[rows] = self.predict_proba(x[rows]).argmax(1)
         return winner
 
-    def predict_proba(self, x: Array, known: Mapping[tuple[int, int], Array] | None = None) -> Array:
-        """The chance that each element wins all its duels, given that one does."""
-        odds = np.ones((len(x), self.n_elements))
-        for (a, b), border in self.borders.items():
-            p = known[a, b] if known else border.probability(x)
-            odds[:, a] *= p + 1e-12
-            odds[:, b] *= 1 - p + 1e-12
-        return odds / odds.sum(1, keepdims=True)
+    def predict_proba(self, x: Array) -> Array:
+        return tournament({pair: border.probability(x) for pair, border in self.borders.items()}, self.n_elements)
+
+
+def tournament(duels: dict[tuple[int, int], Array], n_elements: int) -> Array:
+    """From the chance that a beats b, the chance that each element wins all its duels, given that one does."""
+    odds = np.ones((len(duels[1, 0]), n_elements))
+    for (a, b), p in duels.items():
+        odds[:, a] *= p + 1e-12
+        odds[:, b] *= 1 - p + 1e-12
+    return odds / odds.sum(1, keepdims=True)
 
 
 def sheets(partition: Partition) -> Indices:
@@ -903,28 +928,33 @@ def fit_gate(partition: Partition) -> tuple[Gate, float]:
 
     A border learns only from points where the choice matters, and a jump is learnt once, between whole sheets.
     """
-    x, sheet, E = partition.data.x, sheets(partition), np.arange(len(partition))
+    x, sheet, E = partition.data.x, sheets(partition), len(partition)
     bearable = partition.error + 20 * partition.typical_error() + partition.data.tol
     suits = partition.own | ((partition.votes > 0) & (partition.errors < bearable[:, None]))
-    borders, left_out, jumps = {}, {}, {}
-    for a, b in np.transpose(np.tril_indices(len(E), -1)).tolist():
-        A, B = (a == E, b == E) if sheet[a] == sheet[b] else (sheet == sheet[a], sheet == sheet[b])
-        first, second = (A, B) if A.argmax() > B.argmax() else (B, A)
-        if (key := (first.tobytes(), second.tobytes())) not in jumps:
-            labels, others = suits[:, first].any(1), suits[:, second].any(1)
-            if not ((labels & ~others).any() and (others & ~labels).any()):
-                labels, others = first[partition.labels], second[partition.labels]
-            rows = labels != others
-            border = fit_border(x[rows], labels[rows])
-            p = np.concatenate([border.probability(x[chunk]) for chunk in _chunks(len(x))])
-            p[rows] = np.where(labels[rows], border.left_out, 1 - border.left_out)
-            jumps[key] = border, p
-        border, p = jumps[key]
-        borders[a, b], left_out[a, b] = (border, p) if first is A else (border._replace(side=not border.side), 1 - p)
-    gate = Gate(len(E), borders)
-    weights = gate.predict_proba(x, left_out) ** 3  # predict takes the likeliest element: a soft form of that
+
+    @functools.cache
+    def duel(A: tuple[int, ...], B: tuple[int, ...]) -> tuple[Border, Array]:
+        """The border between two groups of elements, and the chance that each left-out point is on A's side."""
+        if A < B:
+            border, p = duel(B, A)
+            return border._replace(side=not border.side), 1 - p
+        for table in suits, partition.own:  # the second serves where one group suits all the other's points
+            for_A, for_B = table[:, A].any(1), table[:, B].any(1)
+            if (for_A > for_B).any() and (for_B > for_A).any():
+                break
+        rows = for_A != for_B
+        border = fit_border(x[rows], for_A[rows])
+        p = np.concatenate([border.probability(x[chunk]) for chunk in _chunks(len(x))])
+        p[rows] = np.where(for_A[rows], border.left_out, 1 - border.left_out)
+        return border, p
+
+    borders, left_out = {}, {}
+    for b, a in itertools.combinations(range(E), 2):
+        groups = [(e,) if sheet[a] == sheet[b] else tuple(np.flatnonzero(sheet == sheet[e])) for e in (a, b)]
+        borders[a, b], left_out[a, b] = duel(*groups)
+    weights = tournament(left_out, E) ** 3  # a soft form of taking the likeliest element
     errors = np.minimum(partition.errors, (np.ptp(partition.data.f, axis=0) ** 2).sum())
-    return gate, np.average(errors, axis=1, weights=weights).mean()
+    return Gate(E, borders), np.average(errors, axis=1, weights=weights).mean()
 
 
 # The two methods, each from end to end
@@ -960,41 +990,27 @@ def fit_paper(x: Array, f: Array, settings: Settings) -> Fit:
 
 def fit_robust(x: Array, f: Array, settings: Settings) -> Fit:
     """One polynomial, unless a partition predicts better, with its gate's mistakes counted."""
-    (N, d), degree, tol = x.shape, settings.degree[1], settings.tol
+    (N, d), n_elements, n_neighbors = x.shape, settings.n_elements, settings.n_neighbors
     rows = np.sort(np.random.default_rng(settings.seed).permutation(N)[:2000])  # the search needs no more
-    data = Observations(x, f, neighborhoods(x, rows, settings.n_connect or 2 * d + 4), degree, tol, max_terms=500)
-    best = single = Partition(data, [data.element(np.ones(N, bool))], np.zeros(N, np.intp))
-    gate, error = None, single.error.mean()
-    if error > tol or settings.n_elements[0] > 1:
-        found = search_rows(data, rows, settings)
+    near = neighborhoods(x, rows, settings.n_connect or 2 * d + 4)
+    data = Observations(x, f, near, settings.degree[1], settings.tol, max_terms=500)
+
+    def result(partition: Partition, gate: Gate | None, error: float) -> Fit:
+        margin = max(0.05, 3 * math.sqrt(partition.typical_error()))
+        return Fit(partition.labels, [element.model for element in partition.elements], gate, error, margin)
+
+    found = single = Partition(data, [data.element(np.ones(N, bool))], np.zeros(N, np.intp))
+    if n_elements[0] > 1 or (n_elements[1] > 1 and single.error.mean() > settings.tol):
+        found = search_rows(data, rows, n_elements, n_neighbors)
         if len(rows) < N:  # a small element that the sample missed shows in the worst misfits
-            found = search_rows(data, np.union1d(rows, np.argsort(found.errors.min(1))[-500:]), settings)
-        if len(found) > 1:
-            found = overlap(found)
-            found_gate, found_error = fit_gate(found)
-            price = 1.1 if sheets(found).any() else 3  # cutting up a smooth function flatters its error most
-            if (
-                single.risk() > price * found.risk() + 0.8 * (found_error - found.error.mean())
-                or settings.n_elements[0] > 1
-            ):
-                best, gate, error = found, found_gate, found_error
-    margin = max(0.05, 3 * math.sqrt(best.typical_error()))
-    return Fit(best.labels, [element.model for element in best.elements], gate, error, margin)
-
-
-def search_rows(data: Observations, rows: Indices, settings: Settings) -> Partition:
-    """Search for a partition of some rows with short expansions, then let it label the other rows."""
-    N, d = data.x.shape
-    x, f = data.x[rows], data.f[rows]
-    near = neighborhoods(x, np.arange(len(x)), data.near.shape[1])
-    few = Observations(x, f, near, data.degree, data.tol, max_terms=min(30 * d, 120))
-    found = search_partition(few, settings.n_elements, settings.n_neighbors)
-    elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
-    labels = np.zeros(N, np.intp)
-    labels[rows] = found.labels
-    labels = Partition(data, elements, labels).odds().argmax(1)
-    labels[rows] = found.labels
-    return Partition(data, elements, labels)
+            found = search_rows(data, np.union1d(rows, np.argsort(found.errors.min(1))[-500:]), n_elements, n_neighbors)
+    if len(found) > 1:
+        found = overlap(found)
+        gate, error = fit_gate(found)
+        price = 1.1 if sheets(found).any() else 3  # cutting up a smooth function flatters its error most
+        if n_elements[0] > 1 or price * found.risk() + 0.8 * (error - found.error.mean()) < single.risk():
+            return result(found, gate, error)
+    return result(single, None, single.error.mean())
 
 
 # The model
@@ -1200,7 +1216,11 @@ class MEACD:
 
     def _to_x(self, X: ArrayLike) -> Array:
         self._check_fitted()
-        return self._units.to_x(_read_points(X, self._X.shape[1], self._names))
+        x = self._units.to_x(_read_points(X, self._X.shape[1], self._names))
+        if np.abs(x).max(initial=0) > 1e4:
+            rows = np.flatnonzero(np.abs(x).max(1) > 1e4)[:10].tolist()
+            raise ValueError(f"X is over 10,000 times the data's range away in rows {rows}: are the units the same?")
+        return x
 
     def _spread(self, log2_n: int, copies: int) -> list[Array]:
         """Independent sets of quasi-random points that follow the inputs; they change when runs are added."""
@@ -1351,6 +1371,8 @@ def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | 
     if y.ndim > 2 or len(y) != len(X) or y.size == 0:
         hint = "is one transposed?" if len(y) in X.shape[1:] or len(X) in y.shape[1:] else "give a row of each per run"
         raise ValueError(f"X has shape {X.shape} and y {y.shape}, not (n, d) and (n,) or (n, m): {hint}")
+    if max(np.abs(X).max(), np.abs(y).max()) > 1e100:
+        raise ValueError("X or y exceeds 1e100: remove the runs that failed, or change the units")
     if X.shape[1] > 40:
         raise ValueError(f"X has {X.shape[1]} columns, but at most 40 inputs are supported")
     for m, law in enumerate(laws or []):
