@@ -79,15 +79,16 @@ def gaussian(r2: Array) -> tuple[Array, Array]:
 
 
 def matern52(r2: Array) -> tuple[Array, Array]:
-    """k = (1 + r + r² / 3) exp(-r), with r scaled by √5. Working in place spares large temporaries."""
-    r2 = np.multiply(np.minimum(r2, 2000, out=r2), 5, out=r2)
-    slopes, decay = np.sqrt(r2), np.empty_like(r2)
-    np.exp(np.negative(slopes, out=decay), out=decay)
-    slopes += 1
+    """k = (1 + √5 r + 5 r² / 3) exp(-√5 r). Working in place spares large temporaries."""
+    r2 = np.minimum(r2, 2000, out=r2)
+    slopes = np.sqrt(r2)
+    slopes *= -np.sqrt(5)
+    decay = np.exp(slopes)
+    np.subtract(1, slopes, out=slopes)
     slopes *= decay
-    r2 *= decay
-    r2 /= 3
-    return np.add(r2, slopes, out=r2), np.multiply(slopes, 5 / 3, out=slopes)
+    decay *= r2
+    decay *= 5 / 3
+    return np.add(decay, slopes, out=r2), np.multiply(slopes, 5 / 3, out=slopes)
 
 
 def bend(u: Array, a: Any) -> tuple[Array, Array]:
