@@ -237,7 +237,7 @@ def add_prior(x: Array, y: Array, kernel: Kernel, bent: bool) -> Callable[[Array
     the size of the data and slight bends, and leans towards no noise.
     """
     n, d = x.shape
-    counts = [d, d, 1, 1]
+    counts = [d, d, 1, 1]  # log lengths, bends of x, log noise, bend of y
     centre, width = np.repeat([log_diagonal(x) + 0.5, 0, 0, 0], counts), np.repeat([1.7, 0.7, np.inf, 1.5], counts)
     clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10  # a bend would put its pole on such a plateau
     free = np.repeat([True, bent, True, bent and y.shape[1] == 1 and not clipped], counts) & y.any()
@@ -641,6 +641,9 @@ class Runs(NamedTuple):
     values: Array
 
 
+NO_RUNS = Runs((), np.empty(0))
+
+
 class NestedGP:
     """A surrogate of a loop-free network of codes, made of a Gaussian process per code.
 
@@ -740,7 +743,6 @@ class NestedGP:
         """
         if not 0 <= budget < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
-        self._check_functions()
         self._refit()
         limit, whole = self.cost_ + budget * (1 + 1e-12), sum(self._costs.values())
         if budget > sum(cost * (MAX_RUNS - self._count(name)) for name, cost in self._costs.items()):
@@ -777,7 +779,7 @@ class NestedGP:
         return f"NestedGP({len(self._names)} inputs; {runs}; cost {self.cost_:g})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"codes": [Code(*code)._replace(function=None) for code in self.codes]}
+        return vars(self) | {"codes": [code._replace(function=None) for code in self.codes]}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -809,6 +811,7 @@ class NestedGP:
             self._fitted_to[name] = counts
 
     def _reduce(self, name: str, value: Array) -> Array:
+        """A value as the nodes see it: (n, m), with scores in place of a curve that another code reads."""
         if name not in self._curves:
             return _columns(value)
         centre, projection = self._curves[name]
@@ -855,6 +858,7 @@ class NestedGP:
         if strategy == "clustering":
             return cloud, clustering(candidates)
 
+        # Each process's share of the variance at each point. A final vector has a process per output.
         units, reductions = self.nodes_[self._output].y_unit, {}
         for name in candidates:
             shares, node = (effects[name] / np.where(units > 0, units, np.inf)[:, None]) ** 2, self.nodes_[name]
@@ -882,18 +886,19 @@ class NestedGP:
     # Running codes and keeping their runs
 
     def _count(self, name: str) -> int:
-        return len(self.runs_[name].values) if name in self.runs_ else 0
+        return len(self.runs_.get(name, NO_RUNS).values)
 
     def _starved(self) -> list[str]:
         return [name for name in self._wiring if self._count(name) < MIN_RUNS]
 
-    def _check_functions(self) -> None:
-        if absent := [code[0] for code in self.codes if code[1] is None]:
+    def _functions(self) -> dict[str, Callable[..., ArrayLike]]:
+        functions = {code.name: code.function for code in self.codes if code.function is not None}
+        if absent := [name for name in self._wiring if name not in functions]:
             raise ValueError(f"the codes {absent} have no function: set model.codes, or use outputs, ask and tell")
+        return functions
 
     def _run_network(self, X: Array) -> None:
         """Run each code on the true outputs of those before it. Rows at which one has failed go no further."""
-        self._check_functions()
         values = dict(zip(self._names, X.T, strict=True))
         for name, sources in self._wiring.items():
             if len(values[self._names[0]]):
@@ -903,19 +908,19 @@ class NestedGP:
     def _run(self, name: str, arguments: Arguments) -> tuple[NDArray[np.bool_], Array]:
         """Call a code at the rows that it has not seen. Returns which rows have a value, and those values."""
         keys = _row_keys(arguments)
-        seen = {*_row_keys(self.failed_.get(name)), *_row_keys(self.runs_.get(name, [None])[0])}
+        seen = {*_row_keys(self.failed_.get(name, ())), *_row_keys(self.runs_.get(name, NO_RUNS).arguments)}
         if new := list({key: i for i, key in enumerate(keys) if key not in seen}.values()):
             _check_size(f"code {name!r}", self._count(name) + len(new), 1)
-            call, function = tuple(a[new] for a in arguments), {code[0]: code[1] for code in self.codes}[name]
+            call, function = tuple(a[new] for a in arguments), self._functions()[name]
             try:
-                output = function(*(argument.copy() for argument in call))  # type: ignore[misc]
+                output = function(*(argument.copy() for argument in call))
             except Exception as error:
                 raise RuntimeError(f"code {name!r} raised {error!r} at {self._describe(name, call)}") from error
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note(f"code {name!r} was interrupted at {self._describe(name, call)}")
                 raise
             self._record({name: (call, output)})
-        known, values = self.runs_.get(name, Runs((), np.empty(0)))
+        known, values = self.runs_.get(name, NO_RUNS)
         rows = {key: i for i, key in enumerate(_row_keys(known))}
         return np.array([key in rows for key in keys]), values[[rows[key] for key in keys if key in rows]]
 
@@ -935,9 +940,7 @@ class NestedGP:
             if not good.all():
                 bad = tuple(argument[~good] for argument in arguments)
                 failed[name] = _merge(failed.get(name), bad)
-                complaints.append(
-                    f"code {name!r} gave NaN or inf in {len(bad[0])} runs, at {self._describe(name, bad)}"
-                )
+                complaints.append(f"code {name!r} gave NaN or inf in {sum(~good)} runs, at {self._describe(name, bad)}")
         self._shapes, self.runs_, self.failed_ = shapes, finished, failed
         if complaints:
             raise ValueError(f"{'; '.join(complaints)}. The other runs are kept; carry on, and these will be avoided")
@@ -951,7 +954,7 @@ def _columns(array: Array) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _row_keys(arrays: Arguments | None) -> list[bytes]:
+def _row_keys(arrays: Arguments) -> list[bytes]:
     return [row.tobytes() for row in np.column_stack(arrays) + 0.0] if arrays else []  # adding 0 turns -0 into 0
 
 
