@@ -940,7 +940,7 @@ class NestedGP:
             if not good.all():
                 bad = tuple(argument[~good] for argument in arguments)
                 failed[name] = _merge(failed.get(name), bad)
-                complaints.append(f"code {name!r} gave NaN or inf in {sum(~good)} runs, at {self._describe(name, bad)}")
+                complaints.append(f"code {name!r} gave NaN or inf in {len(bad[0])} runs: {self._describe(name, bad)}")
         self._shapes, self.runs_, self.failed_ = shapes, finished, failed
         if complaints:
             raise ValueError(f"{'; '.join(complaints)}. The other runs are kept; carry on, and these will be avoided")

@@ -443,7 +443,7 @@ def test_work_goes_on_around_a_region_that_gives_nan(strategy):
         return np.where(a > 0.8, np.nan, CODES[0].function(a, b))
 
     model = NestedGP(INPUTS, [CODES[0]._replace(function=fragile), CODES[1]])
-    with pytest.raises(ValueError, match=r"code 'source' gave NaN or inf in 3 runs, at a=\["):
+    with pytest.raises(ValueError, match=r"code 'source' gave NaN or inf in 3 runs: a=\["):
         model.fit(model.sample(15))
     assert model.fit(model.sample(15)).cost_ == 36
     for _ in range(8):
