@@ -104,7 +104,7 @@ def orthonormal_polynomials(x: Array, mass: Array, degree: int) -> Polynomials:
     for k in range(degree):
         a[k] = p @ (x * p)
         following = (x - a[k]) * p - b[k - 1] * previous
-        b[k] = math.sqrt(following @ following)
+        b[k] = linalg.blas.dnrm2(following)
         previous, p = p, following / b[k]
     return Polynomials(a, b)
 
@@ -338,11 +338,12 @@ class Node:
     U: Array = field(init=False)
     projector: Array = field(init=False)  # from values on the rows to coefficients on U
 
-    # Found by `probe`
+    # Found by `probe` and `assign_blame`
     probed: tuple[int, ...] = ()  # the sizes of the node and its parent at the time
     gain: float = 0.0  # the error that one more function should remove
     wanted: tuple[Array, float] | None = None  # the column that this takes, if any, and its weight
     suspect: Array | None = None  # a validation point that the node fails at, to be probed too
+    blame: float = 0.0  # the node's own part in the error there
 
 
 def plant(tree: Tree, leaves: list[Node], anchor: Array) -> list[Node]:
@@ -448,6 +449,8 @@ def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
     for (node, weight, column), block in zip(trials, run(blocks), strict=True):
         interpolated = divide(block[-1, :-1].reshape(1, -1), node.A) @ block[:-1, -1]
         gain = weight * column[1] * np.linalg.norm(block[-1, -1] - interpolated)
+        if node.children and column[0] is node.suspect:  # over many inputs, a grid spans little of x_α
+            gain = np.clip(3 * node.blame, gain, 1e4 * gain)  # so the probe may fall far short, but zero means zero
         if gain > 2 * node.gain:  # or else the columns at hand will do, and they cost nothing
             node.gain, node.wanted = gain, column
 
@@ -457,7 +460,7 @@ def next_coefficient(leaf: Node) -> float:
     W = leaf.W.reshape(len(leaf.W), len(leaf.columns), -1) * leaf.column_weights[:, None]
     c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + TINY).tolist()
     by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]
-    by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 4 else 0  # in an odd or even function, every other one is small
+    by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 3 else 0  # in an odd or even function, every other one is small
     return 2 * max(by_one, min(by_two, 10 * c[-1]))  # but a last one that vanishes marks a polynomial
 
 
@@ -481,15 +484,16 @@ def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) ->
                 break
 
 
-def subtree_errors(run: Run, nodes: list[Node], x: Array) -> dict[Node, float]:
-    """The error at x if y were approximated only in the inputs under a node, for each node but the root."""
+def assign_blame(run: Run, nodes: list[Node], x: Array, level: float) -> None:
+    """Share the error at x among the nodes, and make x the suspect of those whose subtree errs by over the level."""
     y, *blocks = run([x[None], *(cross(node.mask, node.rows, x[None])[:, 0] for node in nodes[:-1])])
-    values, errors = dict[Node, Array](), {}
+    values, errors = dict[Node, Array](), dict[Node, Array]()
     for node, block in zip(nodes[:-1], blocks, strict=True):
         factors = [values[child] for child in node.children] or [node.polynomials(x[node.mask])]
         values[node] = reduce(np.outer, factors).ravel() @ node.U
-        errors[node] = float(np.linalg.norm(y - values[node] @ node.projector @ block))
-    return errors
+        errors[node] = y - values[node] @ node.projector @ block  # if only the inputs under it were approximated
+        node.blame = float(np.linalg.norm(errors[node] - sum(errors[child] for child in node.children)))
+        node.suspect, node.probed = (x, ()) if np.linalg.norm(errors[node]) > level else (None, node.probed)
 
 
 # Beyond the slides: the tree from the function
@@ -555,7 +559,8 @@ class Validation:
     def renew(self) -> None:
         """Keep the points a small share of the runs and of the budget, but take many before believing y constant."""
         simulator = self.simulator
-        wanted = min(max(20, len(simulator.used) ** (2 / 3) / 2), len(self.X) + simulator.left / 5)
+        wanted = max(20, len(simulator.used) ** (2 / 3) / 2)
+        wanted = min(wanted, simulator.budget / 5, len(self.X) + simulator.left / 2)
         if len(self.X) < 0.8 * wanted or len(self.X) < 4:
             self.top_up(max(4, wanted))
         while (self.y == self.y[0]).all() and len(self.X) < min(200, simulator.left / 2):
@@ -644,16 +649,18 @@ class Growth:
 
         Given a point where the network fails, the nodes whose error there is above the level are probed at it too.
         """
-        errors = {} if failure is None else subtree_errors(self.run, self.nodes, failure)
-        for node, error in errors.items():
-            node.suspect, node.probed = (failure, ()) if error > level else (None, node.probed)
+        if failure is not None:
+            assign_blame(self.run, self.nodes, failure, level)
         probe(self.run, self.nodes, self.rng)
-        gains = [node.gain * (len(node.rows) < min(self.max_rank, len(node.grid))) for node in self.nodes]
+        gains = [node.gain * (len(node.rows) < len(node.grid)) for node in self.nodes]
+        allowed = [len(node.rows) < self.max_rank for node in self.nodes]
         for leaf in self.leaves:
-            unexplained = errors[leaf] / 3 if errors.get(leaf, 0) > 30 * leaf.gain else 0  # so not for want of rank
+            unexplained = leaf.blame / 3 if failure is not None and leaf.blame > 30 * leaf.gain else 0  # by the probe
+            gains.append(max(next_coefficient(leaf), unexplained))
             stable = np.abs(leaf.factors[0]).max() < 10  # long tails cannot bear a high degree
-            gains.append(max(next_coefficient(leaf), unexplained) * (stable and len(leaf.points) <= self.max_degree))
-        return np.where(np.array(gains) > self.rounding, gains, 0)
+            allowed.append(bool(stable) and len(leaf.points) <= self.max_degree)
+        floor = max(self.rounding, np.where(allowed, 0, gains).max() / 10)  # beside what a limit forbids, less is vain
+        return np.where(allowed & (np.array(gains) > floor), gains, 0)
 
     def enlarge(self, gains: Array, target: float) -> None:
         """Take the largest gains: not those that together are under the target, nor more than half the runs left."""
@@ -689,7 +696,8 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str]:
     simulator, validation, d, n_nodes = growth.simulator, growth.validation, len(growth.leaves), len(growth.nodes)
     constant: list[Array] = [*np.ones((n_nodes - 1, 1, 1)), np.median(validation.y, axis=0, keepdims=True)]
     best = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant)
-    target, goal, best_error, idle_rounds, history = 0.5 * tol, 0.6 * tol, 1.0, 0, []
+    target, goal = 0.5 * tol / math.sqrt(max(1, d / 8)), 0.6 * tol  # many small errors add up to more than their norm
+    best_error, idle_rounds, history = 1.0, 0, []
     with suppress(BudgetSpent):
         while idle_rounds < 5:
             # Measure the network, and keep it if it is the best so far.
@@ -828,6 +836,8 @@ class TBCF:
         self._names, laws = _read_inputs(inputs)
         self._laws = [quantiles(law) for law in laws]
         for name, x in zip(self._names or range(len(laws)), self._laws, strict=True):
+            if len(np.unique(x)) < 2 * MAX_DEGREE:
+                raise ValueError(f"inputs[{name!r}] is too narrow for its offset: subtract the offset from it")
             if tails_dominate(x, x[SCORES == 0].repeat(2)):  # even for a parabola
                 raise ValueError(
                     f"the tails of inputs[{name!r}] are too heavy for polynomials: truncate it, or "
