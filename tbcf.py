@@ -76,9 +76,12 @@ REACH = np.abs(SCORES) <= 5.5  # further out, simulators meet unphysical values 
 
 def quantiles(law: Any) -> Array:
     """The law's quantiles at SCORES. Where SciPy cannot resolve a far tail, the last value that it can is repeated."""
+    lower, upper = special.ndtr(SCORES[SCORES < 0]), special.ndtr(-SCORES[SCORES >= 0])
     with warnings.catch_warnings(action="ignore"):
-        x = np.concatenate([law.ppf(special.ndtr(SCORES[SCORES < 0])), law.isf(special.ndtr(-SCORES[SCORES >= 0]))])
-    return np.interp(SCORES, SCORES[np.isfinite(x)], x[np.isfinite(x)])
+        low, high = law.ppf(lower), law.isf(upper)
+        x, round_trip = np.append(low, high), np.append(law.cdf(low) / lower, law.sf(high) / upper)
+    resolved = np.isfinite(x) & (REACH | (np.abs(round_trip - 1) < 0.5))
+    return np.interp(SCORES, SCORES[resolved], x[resolved])
 
 
 class Polynomials(NamedTuple):

@@ -109,6 +109,11 @@ def test_leja_points_interpolate_stably_within_reach(law):
     assert np.abs(stats.norm.ppf(law.cdf(points))).max() < 5.51
 
 
+def test_a_far_tail_that_scipy_cannot_invert_is_left_out():
+    law = stats.invgauss(0.2)
+    np.testing.assert_allclose(TBCF(lambda X: X[:, 0], [law]).fit().moments(), law.stats())
+
+
 def test_kron_dot_is_the_kronecker_product():
     rng = np.random.default_rng(0)
     matrices, Z = [rng.random(shape) for shape in [(2, 3), (4, 2), (3, 5)]], rng.random((30, 7))
@@ -238,6 +243,14 @@ def test_hundreds_of_inputs_take_large_batches_and_pickle():
     assert error(model, simulator.function, laws) < 1e-2
     assert model.n_runs_ < 20 * 200 and len(simulator.batches) < 40
     np.testing.assert_allclose(model.sobol_indices().total, model.sobol_indices().total.mean(), rtol=0.02)
+
+
+def test_many_weak_even_inputs_take_few_runs():
+    def function(X):
+        return np.log(1 + X**2 @ (1 / np.arange(1, 41)))
+
+    model = TBCF(function, [UNIT] * 40).fit(tol=1e-3)
+    assert error(model, function, [UNIT] * 40) < 2e-3 and model.n_runs_ < 60 * 40
 
 
 def test_a_tree_may_be_deeper_than_the_recursion_limit():
@@ -420,6 +433,8 @@ def test_other_mistakes_are_named():
         TBCF(ishigami, ISHIGAMI, runs=(np.zeros((4, 3)), np.zeros(3)))
     with pytest.raises(ValueError, match="includes 50 earlier runs"):
         TBCF(ishigami, ISHIGAMI, runs=(draw(ISHIGAMI, 50), np.zeros(50))).fit(budget=40)
+    with pytest.raises(ValueError, match="too narrow"):
+        TBCF(ishigami, [(1e16, 1e16 + 2)])
     with pytest.raises(ValueError, match="callable"):
         TBCF(ISHIGAMI, ishigami)
 
