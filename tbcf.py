@@ -245,7 +245,7 @@ def levels(tree: Tree) -> list[list[int]]:
 def leaves_to_root(run: Run, laws: list[Array], tree: Tree, rank: int, degree: int, seed: int) -> Network:
     """Find each node's principal subspace in the product of its children's, then project y on the root's."""
     masks, ranks = node_masks(tree), plan(tree, rank, degree)[0]
-    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((rank, len(laws))))
+    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((min(rank, max(ranks)), len(laws))))
     polynomials, cores, rows, projectors = [], {}, {}, {}
     for leaf, x in enumerate(laws):  # Ĥ_i
         points = x[SCORES == 0]
@@ -872,8 +872,8 @@ class TBCF:
         needed = plan(nodes, rank, degree)[1] if nodes and rank and degree else max(d + 5, math.ceil(1.25 * (d + 1)))
         if needed > simulator.budget:
             raise ValueError(f"budget={budget} is too small: the least that these settings take is {needed} runs")
-        if needed * d > MAX_NUMBERS:
-            raise ValueError(f"these settings take {needed} runs, too many to hold: try fewer children per tree node")
+        if nodes and d * max(needed, min(rank or 2, 2) ** max(map(len, nodes))) > MAX_NUMBERS:
+            raise ValueError("these settings take too many runs to hold: try a lower rank, or fewer children per node")
         try:
             if nodes and rank and degree:
                 self._network, self.error_ = leaves_to_root(simulator, laws, nodes, rank, degree, self.seed), math.nan

@@ -406,9 +406,10 @@ def test_bad_settings_are_refused_before_any_run(how, message):
         TBCF(pytest.fail, [UNIT] * 3).fit(**how)
 
 
-def test_a_tree_too_wide_to_hold_is_refused_before_any_run():
+@pytest.mark.parametrize("sizes", [{"rank": 3, "degree": 5}, {}])
+def test_a_tree_too_wide_to_hold_is_refused_before_any_run(sizes):
     with pytest.raises(ValueError, match="fewer children"):
-        TBCF(pytest.fail, [UNIT] * 30).fit(tree=tuple(range(30)), rank=3, degree=5)
+        TBCF(pytest.fail, [UNIT] * 30).fit(tree=tuple(range(30)), **sizes)
 
 
 @pytest.mark.parametrize("law", [stats.cauchy(), stats.t(3), stats.pareto(2.5)])
