@@ -35,7 +35,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import combinations, takewhile
+from itertools import chain, combinations, takewhile
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -784,15 +784,15 @@ class Simulator:
     def __call__(self, blocks: list[Array]) -> list[Array]:
         if not blocks:
             return []
-        X = np.concatenate([block.reshape(-1, block.shape[-1]) for block in blocks])
-        keys = self.runs.keys(X)
-        if new := {key: k for k, key in enumerate(keys) if key not in self.runs.index}:
+        flat = [block.reshape(-1, block.shape[-1]) for block in blocks]
+        keys = [key for X in flat for key in self.runs.keys(X)]
+        if new := {key: x for key, x in zip(keys, chain(*flat), strict=True) if key not in self.runs.index}:
             if len(self.runs.index) + len(new) > self.budget:
                 raise BudgetSpent
-            self.call(X[list(new.values())])
+            self.call(np.array(list(new.values())))
         self.used.update(keys)
         y: Array = self.runs.y.reshape(len(self.runs.y), -1)[[self.runs.index[key] for key in keys]]
-        parts = np.split(y, np.cumsum([math.prod(block.shape[:-1]) for block in blocks[:-1]], dtype=int))
+        parts = np.split(y, np.cumsum([len(X) for X in flat])[:-1])
         return [part.reshape(*block.shape[:-1], y.shape[1]) for part, block in zip(parts, blocks, strict=True)]
 
     def call(self, X: Array) -> None:
