@@ -35,7 +35,8 @@ import heapq
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,7 +44,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, optimize, sparse, spatial, special, stats
 from scipy.cluster import hierarchy
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Range = tuple[int, int]
@@ -52,6 +53,7 @@ Inputs = Sequence[Any] | Mapping[str, Any]
 logger = logging.getLogger(__name__)
 
 MAX_ENTRIES = 2**28  # of a design matrix: 2 GB, and its SVD takes three times as much again
+FAR = 10_000  # ranges of the data, beyond which powers of x could overflow
 
 
 # Step 1: sampling (section 3.2)
@@ -71,26 +73,29 @@ BITS = 32
 
 
 def direction_numbers(entry: str) -> list[int]:
-    """One dimension's direction numbers m_k / 2^k, as BITS-bit integers, by Sobol's recurrence."""
+    """One dimension's direction numbers m_k / 2^k, as BITS-bit integers, by Sobol's recurrence.
+
+    With the polynomial's coefficients a_1 ... a_s:  m_k = m_{k-s} xor 2 a_1 m_{k-1} xor ... xor 2^s a_s m_{k-s}.
+    """
     polynomial, *m = map(int, entry.split(","))
     s = len(m)
     for k in range(s, BITS):
         m.append(m[k - s])
         for j in range(1, s + 1):
-            m[k] ^= (polynomial >> (s - j) & 1) * m[k - j] << j
+            m[k] ^= ((polynomial >> (s - j)) & 1) * (m[k - j] << j)
     return [m[k] << (BITS - 1 - k) for k in range(BITS)]
 
 
 def sobol(n: int, d: int, seed: int | None = None) -> Array:
     """The first n Sobol points of [0, 1)^d, shape (n, d). A seed scrambles their digits."""
-    if not 1 <= d <= len(JOE_KUO) + 1:
+    if _read_count(d, "d", least=1) > len(JOE_KUO) + 1:
         raise ValueError(f"d is {d}, but the direction numbers cover 1 to {len(JOE_KUO) + 1} dimensions")
     n = _read_count(n, "n", most=MAX_ENTRIES // d)
     digits = 1 << np.arange(BITS - 1, -1, -1)
     v = np.array([digits, *map(direction_numbers, JOE_KUO[: d - 1])])
     points = np.zeros((1, d), np.int64)
     if seed is not None:  # Matoušek's scrambling: a random unit triangular matrix mixes the digits, then a shift
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(_read_count(seed, "seed"))
         mix = np.triu(rng.integers(2, size=(d, BITS, BITS)), 1) + np.eye(BITS, dtype=int)
         v = (v[..., None] // digits % 2) @ mix % 2 @ digits
         points = rng.integers(2**BITS, size=(1, d))
@@ -159,7 +164,7 @@ def ols_press(A: ArrayLike, b: ArrayLike) -> tuple[Array, Any]:
         raise ValueError(f"A has shape {A.shape} and b {b.shape}: give (N, M), and (N,) or (N, outputs)")
     B = b.reshape(*A.shape[:-1], -1)
     U, sigma, Vt = np.linalg.svd(A, full_matrices=False)
-    kept = sigma > 1e-13 * sigma[..., :1]
+    kept = sigma > 1e-13 * sigma[..., :1]  # the rank r̂
     U *= kept[..., None, :]  # U_r of eq. 15
     projection = U.swapaxes(-1, -2) @ B
     C = Vt.swapaxes(-1, -2) @ (projection / np.where(kept, sigma, 1)[..., None])  # eqs. 10 and 14
@@ -176,6 +181,7 @@ def kd_tree(points: Array, depth: int) -> tuple[list[Indices], Array, Array]:
     """Halve the points `depth` times along their widest axis: each node's rows and its box's two corners.
 
     Node i has the children 2i + 1 and 2i + 2. Halving by rank keeps the tree balanced however many points tie.
+    The paper uses a ball tree, which finds the same neighbours.
     """
     nodes = [np.arange(len(points))]
     for i in range(2**depth - 1):
@@ -198,7 +204,7 @@ def nearest_neighbors(points: ArrayLike, k: int) -> Indices:
     neighbors = np.empty((len(points), k), np.intp)
     for leaf in range(2**depth - 1, len(nodes)):
         rows, query = nodes[leaf], points[nodes[leaf]].T[:, :, None]
-        home = nodes[max((leaf + 1) // 16 - 1, 0)]  # an ancestor, whose points bound the distances
+        home = nodes[max((leaf + 1) // 16 - 1, 0)]  # the ancestor four levels up, whose points bound the distances
         radius = np.partition(distances(rows, home), k)[:, [k]]
         within = np.array([0])
         for _ in range(depth):  # descend into the boxes that could hold a nearer point
@@ -231,10 +237,36 @@ def gradients(x: Array, f: Array, n_neighbors: Range) -> Array:
 
 def ward(points: Array, neighbors: Indices | None = None) -> Array:
     """Ward's merges in order, as a SciPy linkage matrix. Given neighbours, only clusters that touch can merge."""
-    if neighbors is None and len(points) <= 10_000:
-        return hierarchy.linkage(points, "ward")
-    if neighbors is None:  # SciPy would hold all N² distances; Ward all but never merges clusters that do not touch
-        neighbors = nearest_neighbors(points, 30)
+    if neighbors is not None:
+        return connected_ward(points, neighbors)
+    return hierarchy.linkage(points, "ward") if len(points) <= 10_000 else chain_ward(points)  # SciPy holds N² / 2
+
+
+def chain_ward(points: Array) -> Array:
+    """Ward in memory O(N): follow a chain of nearest clusters until two are each other's nearest, and merge them."""
+    N = len(points)
+    centre, size, height, chain = points.copy(), np.ones(N), np.zeros(N), [0]
+    found: list[tuple[int, int, float, float]] = []
+    while len(found) < N - 1:
+        a = chain[-1]
+        cost = spatial.distance.cdist(centre[[a]], centre, "sqeuclidean")[0] * size * size[a] / (size + size[a])
+        cost[a] = np.inf
+        if len(chain) == 1 or cost.min() < cost[b := chain[-2]]:
+            chain.append(int(cost.argmin()))
+            continue
+        size[b], height[b] = size[a] + size[b], max(math.sqrt(2 * cost[b]), height[a], height[b])
+        centre[b] += (centre[a] - centre[b]) * size[a] / size[b]
+        centre[a], chain = np.inf, chain[:-2] or [b]  # b now stands for both
+        found.append((a, b, height[b], size[b]))
+    node, merges = list(range(N)), []
+    for new, (a, b, *rest) in enumerate(sorted(found, key=lambda merge: merge[2]), N):
+        merges.append((node[a], node[b], *rest))
+        node[b] = new
+    return np.array(merges)
+
+
+def connected_ward(points: Array, neighbors: Indices) -> Array:
+    """Ward under a connectivity graph: each cluster offers its cheapest merge, and a heap picks the cheapest offer."""
     N = len(points)
     centre, size = np.vstack([points, points[1:]]), np.ones(2 * N - 1)
     touching = {a: set(row) for a, row in enumerate(neighbors.tolist())}
@@ -248,7 +280,7 @@ def ward(points: Array, neighbors: Indices | None = None) -> Array:
         if touching[a]:
             b = np.fromiter(touching[a], np.intp)
             cost = ((centre[b] - centre[a]) ** 2).sum(1) * size[a] * size[b] / (size[a] + size[b])
-            tied = b[cost == cost.min()]
+            tied = b[cost == cost.min()]  # take the nearest in age, or on a plateau all would court one cluster
             heapq.heappush(offers, (float(cost.min()), a, int(tied[np.abs(tied - a).argmin()])))
 
     for a in range(N):
@@ -298,10 +330,14 @@ class LocalModel(NamedTuple):
         return design_matrix(x, self.degree) @ self.coefficients
 
 
+def usable_degrees(N: int, d: int, degree: Range) -> list[int]:
+    """PRESS is undefined unless there are more points than terms."""
+    return [degree[0], *itertools.takewhile(lambda n: n_terms(n, d) < N, range(degree[0] + 1, degree[1] + 1))]
+
+
 def local_model(A: Array, b: Array, d: int, degree: Range) -> LocalModel:
-    """Eq. 29: the degree with the least PRESS, among those that have fewer terms than there are points."""
-    n_min, n_max = degree
-    degrees = [n for n in range(n_min, n_max + 1) if n == n_min or n_terms(n, d) < len(b)]
+    """Eq. 29: the degree with the least PRESS."""
+    degrees = usable_degrees(len(b), d, degree)
     return min((LocalModel(n, *ols_press(A[:, : n_terms(n, d)], b)) for n in degrees), key=lambda model: model.press)
 
 
@@ -310,7 +346,7 @@ def select_partition(
 ) -> tuple[Indices, list[LocalModel]]:
     """Algorithm 4: the labels and local models of the partition whose worst element has the least PRESS."""
     order = hierarchy.leaves_list(merges)  # in this order an element's rows of A are a view, not a copy
-    A, B = design_matrix(x[order], degree[1]), f[order]
+    A, B = design_matrix(x[order], usable_degrees(len(x), x.shape[1], degree)[-1]), f[order]
     done: dict[Range, LocalModel] = {}
     delta_opt = np.inf
     for partition in itertools.islice(partitions(merges), n_elements[0] - 1, n_elements[1]):
@@ -362,11 +398,11 @@ class MLP:
         return -float(np.vdot(one_hot, log_p)) / len(x), np.concatenate(gradient[::-1])
 
     def predict_proba(self, x: Array) -> Array:
-        return np.concatenate([np.exp(self.forward(x[rows])[-1]) for rows in _chunks(len(x))])
+        return _by_chunks(lambda x: np.exp(self.forward(x)[-1]), x)
 
 
 def train_mlp(x: Array, labels: Indices, rate: float, seed: int) -> MLP:
-    """Adam on batches of 200, for 200 epochs or until more than ten in a row gain under 1e-4."""
+    """Adam on batches of 200, for 200 epochs or until more than ten in a row gain under 1e-4 (scikit-learn's rule)."""
     rng, one_hot = np.random.default_rng(seed), np.eye(labels.max() + 1)[labels]
     network = MLP(x.shape[1], one_hot.shape[1], rng)
     m, v = np.zeros((2, len(network.weights)))
@@ -398,8 +434,16 @@ def select_mlp(x: Array, labels: Indices, seed: int, rates: Sequence[float] = LE
     return best
 
 
-# The published method ends here. The robust method keeps its steps and makes Steps 2, 4 and 5 Bayesian.
-# It works on x scaled to the data's bounding box, and on f scaled to a total variance of 1.
+# The published method ends here. The robust one reuses Step 3 and Ward's clustering, and replaces the rest:
+#
+#   expand            fits a polynomial by Bayesian least squares, which also says how sure each prediction is.
+#   search_partition  splits, moves points and merges. A point that no element explains is a *stray*.
+#   overlap           refits each element with more terms, and with points from over its border where they help.
+#   fit_gate          fits a border, of one or more polynomial *faces*, for the *duel* of each pair of elements.
+#                     Elements that join smoothly form a *sheet*.
+#   fit_robust        keeps all this only if it beats one polynomial.
+#
+# x is scaled to the data's bounding box and f to a total variance of 1. The thresholds are empirical.
 
 
 # Robust Step 2: polynomials that learn how fast their coefficients decay
@@ -435,8 +479,8 @@ class Expansion(NamedTuple):
     coefficients: Array  # (M, outputs)
     root: Array
     noise: float
-    decay: Array
-    press: Array  # the squared leave-one-out residual of each training point
+    decay: Array  # a weight for each of `traits`: [all terms, each of the d inputs, total degree, coupling]
+    squares: Array  # the squared leave-one-out residual of each training point
     slack: Array  # 1 - h of each training point
     bounds: tuple[Array, Array]  # of the training values
 
@@ -444,7 +488,7 @@ class Expansion(NamedTuple):
     def significant(self) -> Mask:
         """The terms that are not lost in the error."""
         size = (self.coefficients**2).sum(1)
-        return (size > 0.1 * self.noise / len(self.press) + 1e-17) | (np.arange(len(size)) == 0)
+        return (size > 0.1 * self.noise / len(self.squares) + 1e-17) | (np.arange(len(size)) == 0)
 
     @property
     def degree(self) -> int:
@@ -457,16 +501,19 @@ class Expansion(NamedTuple):
         return A @ self.coefficients, self.noise * np.einsum("ij,ij->i", Z, Z)
 
     def __call__(self, x: Array) -> Array:
-        """The mean. It leaves the box and the range of the training data only as far as it is sure to."""
+        """The mean. It leaves the box and the range of the training data only as far as it is sure to.
+
+        There it is safe + step * step² / (step² + 4 variance), where `safe` is the value clipped to both.
+        """
         terms = self.significant
         basis, c = self.basis.only(terms), self.coefficients[terms]
         f = basis(x) @ c
         boxed = np.clip(x, basis.centre - basis.radius, basis.centre + basis.radius)
         rows = np.flatnonzero((boxed != x).any(1) | (np.abs(f - np.clip(f, *self.bounds)) > 1e-9).any(1))
         safe = np.clip(basis(boxed[rows]) @ c, *self.bounds)
-        step = np.minimum(((f[rows] - safe) ** 2).sum(1), 1) + 1e-30
-        doubt = 4 * self.noise * ((basis(x[rows]) @ self.root[:, terms].T) ** 2).sum(1)
-        f[rows] = safe + (f[rows] - safe) * (step / (step + doubt))[:, None]
+        step2 = np.minimum(((f[rows] - safe) ** 2).sum(1), 1) + 1e-30  # capped, so that no huge step is trusted
+        variance = self.noise * ((basis(x[rows]) @ self.root[:, terms].T) ** 2).sum(1)
+        f[rows] = safe + (f[rows] - safe) * (step2 / (step2 + 4 * variance))[:, None]
         return f
 
 
@@ -493,25 +540,25 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
     prior[1:-2, 1:-2] -= 0.3 / d
 
     def solve(decay: Array) -> tuple[Array, Array, Array, float]:
-        lam = np.exp(np.minimum(T @ decay, 60)) + jitter
-        lam[0] = jitter  # the constant is free
-        root = linalg.lapack.dtrtri(linalg.lapack.dpotrf(gram + np.diag(lam), lower=1)[0], lower=1)[0]
+        lam = np.r_[0, np.exp(np.minimum(T[1:] @ decay, 60))]  # the constant is free
+        root = linalg.lapack.dtrtri(linalg.lapack.dpotrf(gram + np.diag(lam + jitter), lower=1)[0], lower=1)[0]
         c = root.T @ (root @ moment)
-        return lam, root, c, (((f - A @ c) ** 2).sum() + (lam[1:] @ c[1:] ** 2).sum()) / max(N - 1, 1) + 1e-24
+        misfit = ((f - A @ c) ** 2).sum() + ((lam[1:] + jitter) @ c[1:] ** 2).sum()
+        return lam[1:], root, c, misfit / max(N - 1, 1) + 1e-24
 
     def deviance(decay: Array) -> tuple[float, Array]:
         """-2 log of the likelihood with the coefficients integrated out, and its gradient."""
         lam, root, c, noise = solve(decay)
-        value = (N - 1) * math.log(noise) - 2 * np.log(root.diagonal()).sum() - np.log(lam[1:]).sum()
-        slope = (lam - jitter) * ((c**2).sum(1) / noise + (root**2).sum(0) - 1 / lam)
-        return value + decay @ prior @ decay, T.T @ slope + 2 * prior @ decay
+        value = (N - 1) * math.log(noise) - 2 * np.log(root.diagonal()).sum() - np.log(lam).sum()
+        slope = lam * ((c**2).sum(1) / noise + (root**2).sum(0))[1:] - 1
+        return value + decay @ prior @ decay, slope @ T[1:] + 2 * prior @ decay
 
     bounds = [(-50, 32), *[(0.5, 30)] * d, (0, 30), (0, 30)]
     decay = optimize.fmin_l_bfgs_b(deviance, decay, bounds=bounds, pgtol=1, factr=1e11)[0]
     _, root, c, noise = solve(decay)
     slack = np.maximum(1 - ((A @ root.T) ** 2).sum(1), 1e-12)
-    press = ((f - A @ c) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
-    return Expansion(basis, c, root, noise, decay, press, slack, (f.min(0), f.max(0)))
+    squares = ((f - A @ c) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
+    return Expansion(basis, c, root, noise, decay, squares, slack, (f.min(0), f.max(0)))
 
 
 def levels(x: Array) -> Indices:
@@ -528,16 +575,19 @@ def expand(x: Array, f: Array, degree: int, max_terms: int, like: Expansion | No
     N, d = x.shape
     degrees = np.minimum(degree, levels(x).max(0))  # a grid with four levels fixes a cubic at most
     most = min(max_terms, 3 * N) if np.ptp(f, axis=0).max() > 1e-12 else 1
-    decay, M = (like.decay, len(like.coefficients)) if like else (np.r_[-8, np.full(d, 2), 0, 0], 0)
-    best = ridge(Basis.around(x, likeliest_terms(decay, degrees, min(max(M, 10 * d + 10), most))), x, f, decay)
-    while best.press.mean() > 1e-18:
+    decay = like.decay if like else np.r_[-8, np.full(d, 2), 0, 0]
+    k = likeliest_terms(decay, degrees, min(10 * d + 10, most))
+    if like and most > 1:  # keep its terms: the decay of an exact fit does not tell which they were
+        k = np.unique(np.vstack([k, like.basis.k[(like.basis.k <= degrees).all(1)]]), axis=0)
+    best = ridge(Basis.around(x, k), x, f, decay)
+    while best.squares.mean() > 1e-18:
         k = likeliest_terms(best.decay, degrees, min(2 * len(best.coefficients), most))
         new = spatial.distance.cdist(k, best.basis.k).min(1) > 0
         if not (traits(k[new]) @ best.decay < math.log(N / 10)).any():  # the penalty would silence every new term
             break
         fit = ridge(best.basis._replace(k=k), x, f, best.decay)
-        if fit.press.mean() > 0.95 * best.press.mean():
-            return min(best, fit, key=lambda each: each.press.mean())
+        if fit.squares.mean() > 0.95 * best.squares.mean():
+            return min(best, fit, key=lambda each: each.squares.mean())
         best = fit
     return best
 
@@ -551,7 +601,7 @@ def neighborhoods(x: Array, among: Indices, k: int) -> Indices:
     """Each point's k nearest others among some rows, by rank, and scaled so that on a grid they lie all around."""
     ranks, k = levels(x), min(k, len(among) - 1)
     count, cells = ranks.max(0) + 1, 1.0
-    for _ in count:  # as many cells as points, but no more along an input than it has levels
+    for _ in count:  # solve for the cells per axis: as many in all as points, but along none more than its levels
         cells *= (len(among) / np.minimum(count, cells).prod()) ** (1 / max((count > cells).sum(), 1))
     points, near = ranks * np.minimum(cells / count, 1), np.empty((len(x), k), np.intp)
     near[among] = nearest_neighbors(points[among], k)
@@ -587,15 +637,14 @@ class Observations:
         for chunk in _chunks(len(rows)):
             mean, variance[chunk] = model.posterior(self.x[chunk])
             error[chunk] = ((mean - self.f[chunk]) ** 2).sum(1)
-        error[rows], variance[rows] = model.press, model.noise * (1 / model.slack - 1)
+        error[rows], variance[rows] = model.squares, model.noise * (1 / model.slack - 1)
         variance += model.noise + self.tol / 10
         return Element(model, rows, error, np.maximum(-(error / variance + np.log(variance)) / 2, STRAY))
 
     def risk(self, element: Element, own: Mask) -> float:
-        """The summed error on some rows, plus a little of the doubt between them, which on a grid no row shows."""
+        """The summed error on some rows, plus a little of the variance between them, which on a grid no row shows."""
         halfway = (self.x[own] + self.x[self.near[own, -1]]) / 2
-        doubt = sum(element.model.posterior(halfway[chunk])[1].sum() for chunk in _chunks(len(halfway)))
-        return element.error[own].sum() + 0.1 * doubt
+        return element.error[own].sum() + 0.1 * _by_chunks(lambda x: element.model.posterior(x)[1], halfway).sum()
 
 
 class Partition:
@@ -610,6 +659,10 @@ class Partition:
         self.log_prior = np.log((self.votes + 0.05) / (self.votes + 0.05).sum(1, keepdims=True))
         self.error = self.errors[self.own]
 
+    @classmethod
+    def whole(cls, data: Observations) -> Self:
+        return cls(data, [data.element(np.ones(len(data.x), bool))], np.zeros(len(data.x), np.intp))
+
     def __len__(self) -> int:
         return len(self.elements)
 
@@ -619,7 +672,7 @@ class Partition:
 
     def odds(self) -> Array:
         """The log-odds of each label. A stray goes to the model that comes closest."""
-        stray = self.log_density.max(1, keepdims=True) == STRAY
+        stray = self.log_density.max(1, keepdims=True) == STRAY  # the floor that `assess` sets
         return self.log_prior + np.where(stray, -np.log(self.errors + self.data.tol), self.log_density)
 
     def risk(self) -> float:
@@ -681,21 +734,21 @@ def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
     contacts = partition.along_borders(np.ones_like(jumps))
     mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
     pairs = np.argwhere(np.tril(contacts if contacts.any() else contacts + 1, -1)).tolist()
-    slack = len(labels) * (partition.negligible_error() + 0.02 * partition.typical_error())
+    allowance = len(labels) * (partition.negligible_error() + 0.02 * partition.typical_error())
     for a, b in sorted(pairs, key=lambda pair: mean_jump[*pair]):
         larger = max(elements[a], elements[b], key=lambda element: element.rows.sum())
         union = data.element(elements[a].rows | elements[b].rows, larger.model)
         rest = [union if e == b else element for e, element in enumerate(elements) if e != a]
         merged = Partition(data, rest, np.where(labels == a, b, labels - (labels > a)))
         harm = (merged.error - partition.error)[union.rows].sum()
-        yield merged, harm < slack or merged.score() > partition.score()
+        yield merged, harm < allowance or merged.score() > partition.score()
 
 
 def merge_elements(partition: Partition, most: int) -> Partition:
     """Merge while that does no harm, and beyond that while there are too many elements."""
     while len(partition) > 1:
-        if harmless := next((merged for merged, harmless in mergers(partition) if harmless), None):
-            partition = harmless
+        if simpler := next((merged for merged, harmless in mergers(partition) if harmless), None):
+            partition = simpler
         elif len(partition) > most:
             partition = min((merged for merged, _ in mergers(partition)), key=lambda merged: merged.error.mean())
         else:
@@ -706,7 +759,7 @@ def merge_elements(partition: Partition, most: int) -> Partition:
 def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) -> Partition:
     """Replaces Algorithm 4: split the element with the most error and let the pieces settle, while that pays."""
     N, d = data.x.shape
-    best = Partition(data, [data.element(np.ones(N, bool))], np.zeros(N, np.intp))
+    best = Partition.whole(data)
     f = data.f @ np.linalg.svd(data.f, full_matrices=False)[2][:3].T  # of many outputs, three principal components
     slopes = gradients(data.x, f, (min(n_neighbors[0], N - 1), min(n_neighbors[1], N - 1)))
     failed: list[int] = []
@@ -756,6 +809,7 @@ def overlap(partition: Partition) -> Partition:
 # Robust Step 5: polynomial borders, by expectation propagation (T. Minka's Bayes point machine, 2001)
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
+MAX_FACE_TERMS = 130
 
 
 class Border(NamedTuple):
@@ -819,6 +873,8 @@ def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices)
         p = (((mean @ design).min(0) > 0) == inside) * 1.0
         p[live], slope, curvature = label_likelihood(m, np.sqrt(v + blur**2), inside[live])
 
+        # The evidence is the left-out log-likelihood, less a price for the freedom that the fit used: `occam` is
+        # the rest of the normalising constant. It cannot be positive once the rounds have settled.
         sites = np.log1p(tau * v) + (tau * m**2 - 2 * nu * m - nu**2 * v) / (1 + tau * v)
         occam = (sites.sum() + (u**2).sum()) / 2 - np.log(L.diagonal(0, 1, 2)).sum() + bonus
         evidence = np.log((p + MISLABELLED) / (1 + MISLABELLED)).sum() + min(occam, 0) - np.count_nonzero(scale) / 2
@@ -863,10 +919,10 @@ def raise_degree(x: Array, inside: Mask, face: Indices, max_degree: int) -> Bord
         borders.append(prune(propagate(Basis.around(x, k), scale, x, inside, face), x, inside))
         best = borders[i := int(np.argmax([border.evidence for border in borders]))]
         misses, face = len(borders) - 1 - i, best.faces(x).argmin(0)
-        if n_terms(degree + 1, len(inputs)) > 130:  # go on with the inputs that matter
+        if n_terms(degree + 1, len(inputs)) > MAX_FACE_TERMS:  # go on with the inputs that matter
             inputs = inputs[inputs @ best.basis.k.any(0) > 0]
         perfect = np.array_equal(best(x), inside) and (degree == 1 or misses)
-        if perfect or misses == 2 or not 1 < n_terms(degree + 1, len(inputs)) <= 130:
+        if perfect or misses == 2 or not 1 < n_terms(degree + 1, len(inputs)) <= MAX_FACE_TERMS:
             break
     return best
 
@@ -874,7 +930,8 @@ def raise_degree(x: Array, inside: Mask, face: Indices, max_degree: int) -> Bord
 def fit_border(x: Array, labels: Mask) -> Border:
     """One smooth face or, if a plane will not do, a region with corners around either label."""
     borders = [raise_degree(x, labels, np.zeros(len(x), np.intp), 10)]
-    if borders[0].evidence < -12 and (borders[0].basis.k.sum(1).max() > 1 or (borders[0](x) != labels).any()):
+    plane = borders[0].basis.k.sum(1).max() <= 1 and np.array_equal(borders[0](x), labels)
+    if not plane and borders[0].evidence < -12:  # two faces cost more evidence than that
         basis = Basis.around(x, multi_indices(1, x.shape[1]))
         upright = np.tile(np.c_[np.ones(x.shape[1]), 0.6 * np.eye(x.shape[1])], (2, 1))  # one input for each face
         for side in True, False:  # start from the label's bounding box, and keep its faces upright or free them
@@ -940,11 +997,11 @@ def fit_gate(partition: Partition) -> tuple[Gate, float]:
             return border._replace(side=not border.side), 1 - p
         for table in suits, partition.own:  # the second serves where one group suits all the other's points
             for_A, for_B = table[:, A].any(1), table[:, B].any(1)
-            if (for_A > for_B).any() and (for_B > for_A).any():
+            if (for_A & ~for_B).any() and (for_B & ~for_A).any():
                 break
         rows = for_A != for_B
         border = fit_border(x[rows], for_A[rows])
-        p = np.concatenate([border.probability(x[chunk]) for chunk in _chunks(len(x))])
+        p = _by_chunks(border.probability, x)
         p[rows] = np.where(for_A[rows], border.left_out, 1 - border.left_out)
         return border, p
 
@@ -971,11 +1028,41 @@ class Settings(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """The piecewise model of eq. 19, from either method."""
+
     labels: Indices
+    strays: Mask
     models: Sequence[Any]
-    classifier: Any
+    classifier: Any  # None for one element
     loo_error: float
-    margin: float = 0.0  # how close a prediction must be to count as right
+    margin: float | None = None  # how close a robust prediction must be to count as right
+
+    def element(self, x: Array) -> Indices:
+        return self.classifier.predict(x) if isinstance(self.classifier, Gate) else self.proba(x).argmax(1)
+
+    def proba(self, x: Array) -> Array:
+        return self.classifier.predict_proba(x) if self.classifier is not None and len(x) else np.ones((len(x), 1))
+
+    def __call__(self, x: Array) -> Array:
+        element, f = self.element(x), np.empty((len(x), self.models[0].coefficients.shape[1]))
+        for e, model in enumerate(self.models):
+            if len(rows := np.flatnonzero(element == e)):
+                f[rows] = model(x[rows])
+        return f
+
+    def outlook(self, x: Array) -> Array:
+        """The confidence and the expected squared error, (n, 2): each element's view, weighted by its probability."""
+        proba = self.proba(x)
+        if self.margin is None:
+            return np.c_[proba.max(1), 1 - proba.max(1)]
+        f, outlook = self(x), np.zeros((len(x), 2))
+        for model, p in zip(self.models, proba.T, strict=False):
+            rows = np.flatnonzero(p > 1e-4)
+            mean, variance = model.posterior(x[rows])
+            gap, std = np.linalg.norm(mean - f[rows], axis=1), np.sqrt(variance + model.noise)
+            close = special.ndtr((self.margin - gap) / std) - special.ndtr((-self.margin - gap) / std)
+            outlook[rows] += p[rows, None] * np.c_[close, np.minimum(gap**2 + variance, 4)]  # 4: a jump of 2 std
+        return outlook
 
 
 def fit_paper(x: Array, f: Array, settings: Settings) -> Fit:
@@ -985,7 +1072,7 @@ def fit_paper(x: Array, f: Array, settings: Settings) -> Fit:
     labels, models = select_partition(x, f, merges, settings.n_elements, settings.degree, settings.tol)
     wanted = len(models) > 1 and settings.classifier is None
     classifier = select_mlp(x, labels, settings.seed) if wanted else None
-    return Fit(labels, models, classifier, max(model.press for model in models))
+    return Fit(labels, np.zeros(len(x), bool), models, classifier, max(model.press for model in models))
 
 
 def fit_robust(x: Array, f: Array, settings: Settings) -> Fit:
@@ -996,10 +1083,11 @@ def fit_robust(x: Array, f: Array, settings: Settings) -> Fit:
     data = Observations(x, f, near, settings.degree[1], settings.tol, max_terms=500)
 
     def result(partition: Partition, gate: Gate | None, error: float) -> Fit:
-        margin = max(0.05, 3 * math.sqrt(partition.typical_error()))
-        return Fit(partition.labels, [element.model for element in partition.elements], gate, error, margin)
+        models, rows = zip(*((element.model, element.rows) for element in partition.elements), strict=True)
+        margin = np.clip(3 * math.sqrt(partition.typical_error()), 0.05, 0.5)
+        return Fit(partition.labels, ~np.any(rows, axis=0), models, gate, error, margin)
 
-    found = single = Partition(data, [data.element(np.ones(N, bool))], np.zeros(N, np.intp))
+    found = single = Partition.whole(data)
     if n_elements[0] > 1 or (n_elements[1] > 1 and single.error.mean() > settings.tol):
         found = search_rows(data, rows, n_elements, n_neighbors)
         if len(rows) < N:  # a small element that the sample missed shows in the worst misfits
@@ -1008,7 +1096,8 @@ def fit_robust(x: Array, f: Array, settings: Settings) -> Fit:
         found = overlap(found)
         gate, error = fit_gate(found)
         price = 1.1 if sheets(found).any() else 3  # cutting up a smooth function flatters its error most
-        if n_elements[0] > 1 or price * found.risk() + 0.8 * (error - found.error.mean()) < single.risk():
+        misrouting = 0.8 * (error - found.error.mean())  # discounted: a point left out leaves a gap in the border
+        if n_elements[0] > 1 or price * found.risk() + misrouting < single.risk():
             return result(found, gate, error)
     return result(single, None, single.error.mean())
 
@@ -1034,19 +1123,19 @@ class MEACD:
     inputs : list or dict of frozen distributions or (low, high) pairs, at most 40. None: uniform on the data's box.
     method : "robust", or "paper" for the five steps as published.
     n_elements : the least and the most elements.
-    degree : the least and the most degree: in total for "paper", in each input for "robust".
+    degree : the least and the most total degree. "robust" takes the most for each input, and finds its own least.
     n_neighbors : the least and the most neighbours for a gradient. None: (3d, 5d), or 3d for "robust".
-    n_connect : only clusters within this many neighbours of each other merge. None: any can.
-    tol : the early stop. None: a PRESS of 1e-5 for "paper", 1e-8 of the variance for "robust".
+    n_connect : the neighbours in the connectivity graph. None: no graph, or 2d + 4 for "robust".
+    tol : the early stop. For "paper" a PRESS (None: 1e-5); for "robust" a share of the variance (None: 1e-8).
     classifier : anything with fit and predict_proba, in place of the method's own. A copy is fitted.
     seed : for everything random.
 
     Attributes
     ----------
     n_elements_, degrees_ : the number of elements, and the degree of each.
-    labels_ : the element of each training row.
-    loo_error_ : the mean squared leave-one-out error, in the units of y², with the classifier's mistakes.
-        For "paper" it is eq. 30: the worst element's PRESS, without them.
+    labels_, strays_ : the element of each training row, and the rows that no element's fit could use.
+    loo_error_ : the mean squared leave-one-out error in the units of y², with the mistakes of the method's own
+        classifier. For "paper" it is eq. 30: the worst element's PRESS, with none.
     """
 
     def __init__(
@@ -1062,13 +1151,8 @@ class MEACD:
         seed: int = 0,
     ) -> None:
         self.inputs, self.method, self.n_elements, self.degree = inputs, method, n_elements, degree
-        self.n_neighbors, self.n_connect, self.tol, self.classifier, self.seed = (
-            n_neighbors,
-            n_connect,
-            tol,
-            classifier,
-            seed,
-        )
+        self.n_neighbors, self.n_connect, self.tol = n_neighbors, n_connect, tol
+        self.classifier, self.seed = classifier, seed
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fit to the points X (n, d) and their outputs y, (n,) or (n, m). Runs at the same point are averaged."""
@@ -1076,63 +1160,67 @@ class MEACD:
         names = names or list(getattr(X, "columns", [])) or None
         X, y = _read_runs(X, y, laws, names)
         X, Y, inverse = merge_repeats(X, y.reshape(len(y), -1))
-        paper = self.method == "paper"
-        units = Units.of(X, Y, laws, paper)
-        x, f = units.to_x(X), (Y - units.offset) / units.scale
-        settings = self._settings(*x.shape)
-        fit = (fit_paper if paper else fit_robust)(x, f, settings)
+        paper, fits = self.method == "paper", []
+        settings = self._settings(len(X) if _varies(X).any() else 1, max(int(_varies(X).sum()), 1))
+        for units in choices_of_units(X, Y, laws, paper):
+            x, f = units.to_x(X), (Y - units.offset) / units.scale
+            fits.append(((fit_paper if paper else fit_robust)(x, f, settings), units))
+        fit, units = min(fits, key=lambda pair: max(pair[0].loo_error, settings.tol))
         if self.classifier is not None and len(fit.models) > 1:
             fit = fit._replace(classifier=copy.deepcopy(self.classifier))
-            fit.classifier.fit(x, fit.labels)
+            fit.classifier.fit(units.to_x(X), fit.labels)
         self._fit, self._units, self._names, self._X, self._shape = fit, units, names, X, y.shape[1:]
-        self.n_elements_, self.labels_ = len(fit.models), fit.labels[inverse]
-        self.degrees_ = [max(model.degree, settings.degree[0]) for model in fit.models]
+        self.n_elements_, self.degrees_ = len(fit.models), [model.degree for model in fit.models]
+        self.labels_, self.strays_ = fit.labels[inverse], np.flatnonzero(fit.strays[inverse])
         self.loo_error_ = float(fit.loo_error * (1 if paper else Y.var(0).mean()))
+        logger.info("%r; rows that fit no element: %s", self, self.strays_)
         return self
 
     def predict(self, X: ArrayLike, theta: float = 0.0) -> Array:
         """Eq. 19 at the points X, shape (n,) or (n, m); NaN where the confidence is below theta."""
-        if not 0 <= theta <= 1:
-            raise ValueError(f"theta must be from 0 to 1, not {theta!r}")
-        x = self._to_x(X)
-        y = np.empty((len(x), len(self._units.scale)))
-        for rows in _chunks(len(x)):
-            y[rows] = self._value(x[rows]) * self._units.scale + self._units.offset
-        if theta > 0:
-            y[self.confidence(X) < theta] = np.nan
+        if not isinstance(theta, numbers.Real) or not 0 <= float(theta) <= 1:
+            raise ValueError(f"theta must be a number from 0 to 1, not {theta!r}")
+        x, _ = self._read(X)
+        y = _by_chunks(self._fit, x) * self._units.scale + self._units.offset
+        if theta:
+            y[self.confidence(X) < float(theta)] = np.nan
         return y.reshape(len(x), *self._shape)
 
     def element(self, X: ArrayLike) -> Indices:
         """The element that each point lies in."""
-        x = self._to_x(X)
-        return np.concatenate([self._element(x[rows]) for rows in _chunks(len(x))])
+        x, _ = self._read(X)
+        return _by_chunks(self._fit.element, x)
 
     def confidence(self, X: ArrayLike) -> Array:
         """The probability that each prediction is right.
 
-        For "paper", that its element is. For "robust", that it is within 0.05 standard deviations of y
-        (or three times the local models' usual error, if that is more), so it also falls outside the data.
+        For "paper", that its element is. For "robust", that it is within three times the local models' usual error,
+        kept between 0.05 and 0.5 standard deviations of y; so it also falls outside the data.
         """
-        x = self._to_x(X)
-        return np.concatenate([self._doubt(x[rows])[0] for rows in _chunks(len(x))])
+        x, X = self._read(X)
+        return np.minimum(_by_chunks(self._fit.outlook, x)[:, 0], 1) * self._units.reaches(X)
 
     def moments(self) -> Moments:
-        """The mean and variance of the surrogate under `inputs`, from 131,072 Sobol points."""
-        y = self.predict(self._spread(17, 1)[0])
-        return Moments(y.mean(0), y.var(0))
+        """The surrogate's mean and variance under independent `inputs`, from 131,072 Sobol points."""
+        (nodes,) = self._nodes(17, 1)
+        means, variances = np.swapaxes([(f.mean(0), f.var(0)) for f in (self._fit(x) for x in nodes)], 0, 1)
+        mean, variance = means.mean(0) * self._units.scale, (variances.mean(0) + means.var(0)) * self._units.scale**2
+        return Moments((mean + self._units.offset).reshape(self._shape)[()], variance.reshape(self._shape)[()])
 
     def sobol_indices(self) -> SobolIndices:
         """First-order and total indices, by Saltelli's and Jansen's estimators on 65,536 Sobol points."""
-        A, B = self._spread(16, 2)
-        a, b = self.predict(A), self.predict(B)
-        mean, variance = (a + b).mean(0) / 2, (a.var(0) + b.var(0)) / 2
-        first, total = [], []
-        for column in np.eye(A.shape[1], dtype=bool):
-            change = self.predict(np.where(column, B, A)) - a
-            first.append(np.mean((b - mean) * change, axis=0))
-            total.append(np.mean(change**2, axis=0) / 2)
-        variance = np.where(variance > 0, variance, np.inf)
-        return SobolIndices(np.array(first) / variance, np.array(total) / variance)
+        nodes = self._nodes(16, 2)
+        first, total = indices = np.zeros((2, self._X.shape[1], len(self._units.scale)))
+        variance = np.zeros(len(self._units.scale))
+        for A, B in zip(*nodes, strict=True):
+            a, b = self._fit(A), self._fit(B)
+            variance += (a.var(0) + b.var(0)) / 2
+            for m, column in zip(np.flatnonzero(self._units.varies), np.eye(A.shape[1], dtype=bool), strict=True):
+                change = self._fit(np.where(column, B, A)) - a
+                first[m] += np.mean((b - b.mean(0)) * change, axis=0)
+                total[m] += np.mean(change**2, axis=0) / 2
+        indices /= np.where(variance > 1e-24 * (a**2).max(0) + 1e-300, variance, np.inf)
+        return SobolIndices(*indices.reshape(2, -1, *self._shape))
 
     def suggest(self, n: int) -> Array:
         """The n points to run next, shape (n, d): where the expected error is large, and far from other runs.
@@ -1141,14 +1229,13 @@ class MEACD:
         """
         n = _read_count(n, "n", most=10_000)
         pool = self._spread(16, 1)[0]
-        x = self._to_x(pool)
-        risk = np.concatenate([self._doubt(x[rows])[1] for rows in _chunks(len(x))]) + 1e-30
-        shortlist = np.union1d(np.argsort(risk)[-2048 - n :], np.arange(2048 + n))
-        pool, risk = pool[shortlist], risk[shortlist]
+        expected = _by_chunks(self._fit.outlook, self._units.to_x(pool).clip(-FAR, FAR))[:, 1] + 1e-30
+        shortlist = np.union1d(np.argsort(expected)[-2048 - n :], np.arange(2048 + n))
+        pool, expected = pool[shortlist], expected[shortlist]
         u = self._units.to_cube(pool)
         gap, chosen = spatial.KDTree(self._units.to_cube(self._X)).query(u)[0], []
         for run in range(len(self._X), len(self._X) + n):
-            chosen.append(np.argmax(gap if run % 5 == 0 else risk * gap))
+            chosen.append(np.argmax(gap if run % 5 == 0 else expected * gap))
             gap = np.minimum(gap, np.linalg.norm(u - u[chosen[-1]], axis=1))
         return pool[chosen]
 
@@ -1156,7 +1243,7 @@ class MEACD:
         if not hasattr(self, "labels_"):
             return f"MEACD(method={self.method!r}, not fitted)"
         return (
-            f"MEACD(method={self.method!r}, {len(self._X)} runs, {self.n_elements_} elements, "
+            f"MEACD(method={self.method!r}, {len(self.labels_)} runs, {self.n_elements_} elements, "
             f"degrees {self.degrees_}, leave-one-out error {self.loo_error_:.3g})"
         )
 
@@ -1174,7 +1261,7 @@ class MEACD:
     def score(self, X: ArrayLike, y: ArrayLike) -> float:
         """R², averaged over the outputs."""
         predicted, y = self.predict(X), _read_numbers(y, "y")
-        if len(y) != len(predicted) or y.size != predicted.size:
+        if len(y) != len(predicted) or not 0 < y.size == predicted.size:
             raise ValueError(f"y has shape {y.shape}, but the predictions have {predicted.shape}")
         error, varies = np.mean((predicted.reshape(y.shape) - y) ** 2, axis=0), np.ptp(y, axis=0) > 0
         return float(np.mean(np.where(varies, 1 - error / np.where(varies, y.var(0), 1), error <= 1e-24 * y[0] ** 2)))
@@ -1191,15 +1278,17 @@ class MEACD:
             raise ValueError(f'method must be "robust" or "paper", not {self.method!r}')
         paper = self.method == "paper"
         tol = (1e-5 if paper else 1e-8) if self.tol is None else self.tol
-        if not 0 <= tol < np.inf:
+        if not isinstance(tol, numbers.Real) or not 0 <= float(tol) < np.inf:
             raise ValueError(f"tol must be a number from 0 up, not {tol!r}")
+        if self.classifier is not None and not hasattr(self.classifier, "predict_proba"):
+            raise ValueError(f"classifier must have fit and predict_proba, but it is {self.classifier!r}")
         n_neighbors = (3 * d, 5 * d if paper else 3 * d) if self.n_neighbors is None else self.n_neighbors
         settings = Settings(
             _read_range(self.n_elements, "n_elements", least=1),
             _read_range(self.degree, "degree", least=0),
             _read_range(n_neighbors, "n_neighbors", least=1),
             None if self.n_connect is None else _read_count(self.n_connect, "n_connect", least=1),
-            tol if paper else max(tol, 1e-20),
+            float(tol) if paper else max(float(tol), 1e-20),
             self.classifier,
             _read_count(self.seed, "seed"),
         )
@@ -1207,53 +1296,35 @@ class MEACD:
         if (needed := max(neighbors + 1, settings.n_elements[0])) > N:
             raise ValueError(f"X has {N} distinct rows, but these settings need at least {needed} points")
         if paper:
-            _check_size(N, settings.degree[1], d)
+            _check_size(N, usable_degrees(N, d, settings.degree)[-1], d)  # before the minutes that Step 3 can take
         return settings
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "labels_"):
             raise ValueError("the model is not fitted: call fit first")
 
-    def _to_x(self, X: ArrayLike) -> Array:
+    def _read(self, X: ArrayLike) -> tuple[Array, Array]:
+        """The user's points as x and as X."""
         self._check_fitted()
-        x = self._units.to_x(_read_points(X, self._X.shape[1], self._names))
-        if np.abs(x).max(initial=0) > 1e4:
-            rows = np.flatnonzero(np.abs(x).max(1) > 1e4)[:10].tolist()
-            raise ValueError(f"X is over 10,000 times the data's range away in rows {rows}: are the units the same?")
-        return x
+        x = self._units.to_x(X := _read_points(X, self._X.shape[1], self._names))
+        if np.abs(x).max(initial=0) > FAR:
+            rows = np.flatnonzero(np.abs(x).max(1) > FAR)[:10].tolist()
+            raise ValueError(f"X is over {FAR} times the data's range away in rows {rows}: are the units the same?")
+        return x, X
 
     def _spread(self, log2_n: int, copies: int) -> list[Array]:
-        """Independent sets of quasi-random points that follow the inputs; they change when runs are added."""
+        """Independent sets of points that follow the inputs, new for each number of runs. Two need 80 dimensions."""
         self._check_fitted()
         engine = stats.qmc.Sobol(copies * self._X.shape[1], seed=np.random.default_rng([self.seed, len(self._X)]))
         return [self._units.from_cube(u) for u in np.hsplit(engine.random_base2(log2_n) + 2**-31, copies)]
 
-    def _element(self, x: Array) -> Indices:
-        classifier = self._fit.classifier
-        if self.n_elements_ == 1:
-            return np.zeros(len(x), np.intp)
-        return classifier.predict(x) if isinstance(classifier, Gate) else classifier.predict_proba(x).argmax(1)
-
-    def _value(self, x: Array) -> Array:
-        element, f = self._element(x), np.empty((len(x), len(self._units.scale)))
-        for e, model in enumerate(self._fit.models):
-            if len(rows := np.flatnonzero(element == e)):
-                f[rows] = model(x[rows])
-        return f
-
-    def _doubt(self, x: Array) -> tuple[Array, Array]:
-        """The confidence and the expected squared error: each element's verdict, weighted by its probability."""
-        proba = self._fit.classifier.predict_proba(x) if self.n_elements_ > 1 else np.ones((len(x), 1))
-        if isinstance(self._fit.models[0], LocalModel):
-            return proba.max(1), 1 - proba.max(1)
-        f, margin, (confidence, risk) = self._value(x), self._fit.margin, np.zeros((2, len(x)))
-        for model, p in zip(self._fit.models, proba.T, strict=True):
-            rows = np.flatnonzero(p > 1e-4)
-            mean, variance = model.posterior(x[rows])
-            gap, std = np.linalg.norm(mean - f[rows], axis=1), np.sqrt(variance + model.noise)
-            confidence[rows] += p[rows] * (special.ndtr((margin - gap) / std) - special.ndtr((-margin - gap) / std))
-            risk[rows] += p[rows] * np.minimum(gap**2 + variance, 4)
-        return np.minimum(confidence, 1), risk
+    def _nodes(self, log2_n: int, copies: int) -> list[list[Array]]:
+        """Such sets as x, for integration, in blocks of 8,192."""
+        sets = self._spread(log2_n, copies)
+        if self._units.laws and not self._units.varies.all():
+            fixed = np.flatnonzero(~self._units.varies).tolist()
+            raise ValueError(f"columns {fixed} of X never varied, so their effect is unknown: add runs from suggest")
+        return [np.split(self._units.to_x(X).clip(-FAR, FAR), len(X) // 8192) for X in sets]
 
 
 def merge_repeats(X: Array, Y: Array) -> tuple[Array, Array, Indices]:
@@ -1265,40 +1336,65 @@ def merge_repeats(X: Array, Y: Array) -> tuple[Array, Array, Indices]:
 
 
 class Units(NamedTuple):
-    """The maps between the user's X and y and a method's x and f. Constant columns of X are left out."""
+    """The maps from the user's X and y to a method's x and f. Constant columns of X are left out."""
 
     laws: list[Any] | None
-    low: Array
-    span: Array
+    warp: Callable[[Array, Any], Array] | None  # applied to X before it is scaled
+    box: Array  # (2, d): the least and the greatest X
+    warped_box: Array
     offset: Array
     scale: Array
-    paper: bool
 
-    @classmethod
-    def of(cls, X: Array, Y: Array, laws: list[Any] | None, paper: bool) -> Self:
-        low, span, spread = X.min(0), np.ptp(X, axis=0), np.ptp(Y, axis=0)
-        span[span <= 4 * np.spacing(np.abs(low))] = 0
-        if not span.any():
-            raise ValueError("every row of X is the same: at least 3 distinct points are needed")
-        if paper:
-            return cls(laws, low, span, np.zeros(len(spread)), np.ones(len(spread)), paper)
-        varies = spread > 4 * np.spacing(np.abs(Y[0]))
-        spread = np.where(varies, spread, np.abs(Y[0]) + 1)
-        size = np.where(varies, ((Y - Y[0]) / spread).std(0), 1) * math.sqrt(max(varies.sum(), 1))
-        return cls(laws, low, span, Y[0] + (Y - Y[0]).mean(0), spread * size, paper)
-
-    def to_box(self, X: Array) -> Array:
-        return (X - self.low) / np.where(self.span > 0, self.span, 1)
-
-    def to_cube(self, X: Array) -> Array:
-        return to_unit_cube(X, self.laws) if self.laws else self.to_box(X)
-
-    def from_cube(self, u: Array) -> Array:
-        return from_unit_cube(u, self.laws) if self.laws else self.low + u * self.span
+    @property
+    def varies(self) -> Mask:
+        return _varies(self.box)
 
     def to_x(self, X: Array) -> Array:
-        """Eq. 3 for the paper. The robust map is linear, so that a polynomial stays one."""
-        return (self.to_cube(X) if self.paper else self.to_box(X))[:, self.span > 0]
+        low, high = self.warped_box[:, self.varies]
+        return ((self.warp(X, self.laws) if self.warp else X)[:, self.varies] - low) / (high - low)
+
+    def to_cube(self, X: Array) -> Array:
+        return to_unit_cube(X, self.laws) if self.laws else self.to_x(X)
+
+    def from_cube(self, u: Array) -> Array:
+        return from_unit_cube(u, self.laws) if self.laws else self.box[0] + u * np.ptp(self.box, axis=0)
+
+    def reaches(self, X: Array) -> Any:
+        """False where x cannot tell X from other points: off a constant column, or beyond a warped support."""
+        low, high = np.where(self.varies, [[-np.inf], [np.inf]], self.box)
+        if self.warp and self.laws:
+            least, most = np.transpose([law.support() for law in self.laws])
+            low, high = np.maximum(low, least), np.minimum(high, most)
+        return np.isclose(X, np.clip(X, low, high), rtol=1e-7, atol=0).all(1)
+
+
+def straighten(X: Array, laws: list[Any]) -> Array:
+    """Make bounded inputs uniform and unbounded ones normal. For log-uniform and log-normal ones, a logarithm."""
+    u, bounded = to_unit_cube(X, laws), [np.isfinite(law.support()).all() for law in laws]
+    return np.where(bounded, u, special.ndtri(u.clip(1e-15, 1 - 1e-15)))
+
+
+def choices_of_units(X: Array, Y: Array, laws: list[Any] | None, paper: bool) -> Iterator[Units]:
+    """The paper's eq. 3. Or linear maps, under which a polynomial stays one, and a second choice for skewed inputs."""
+    box = np.array([X.min(0), X.max(0)])
+    linear = Units(laws, None, box, box, np.zeros(Y.shape[1]), np.ones(Y.shape[1]))
+    if paper:
+        yield linear._replace(warp=to_unit_cube, warped_box=np.indices(box.shape)[0]) if laws else linear
+        return
+    x, varies, offset = linear.to_x(X), _varies(Y), Y[0] + (Y - Y[0]).mean(0)
+    spread = np.where(varies, np.ptp(Y, axis=0), np.abs(Y[0]) + 1)
+    scale = spread * np.where(varies, ((Y - offset) / spread).std(0), 1)
+    if varies.sum() > 1:  # an output that neighbours cannot predict is noise, and must not drown the others
+        f = (Y - offset) / scale
+        near = neighborhoods(x, np.arange(0, len(x), len(x) // 2000 + 1), 1)[:, 0]
+        signal = (f * f[near]).mean(0) > 3 / math.sqrt(len(x))
+        varies = signal if signal.any() else varies
+        scale = scale * np.where(varies, 1, 1e4) * math.sqrt(varies.sum())
+    yield (linear := linear._replace(offset=offset, scale=scale))
+    if laws and _varies(warped_box := straighten(box, laws))[linear.varies].all():
+        warped = linear._replace(warp=straighten, warped_box=warped_box)
+        if np.abs(warped.to_x(X) - x).max() > 0.1:
+            yield warped
 
 
 # Reading the user's arguments
@@ -1358,8 +1454,18 @@ def _read_points(X: Any, d: int | None = None, names: list[str] | None = None) -
 
 def _read_count(n: Any, label: str, least: int = 0, most: float = np.inf) -> int:
     if not isinstance(n, int | np.integer) or not least <= n <= most:
-        raise ValueError(f"{label} must be an integer from {least} to {most}, not {n!r}")
+        limits = f"from {least} to {most}" if most < np.inf else f"of {least} or more"
+        raise ValueError(f"{label} must be an integer {limits}, not {n!r}")
     return int(n)
+
+
+def _varies(table: Array) -> Mask:
+    """The columns that differ by more than rounding."""
+    return np.ptp(table, axis=0) > 4 * np.spacing(np.abs(table).max(0))
+
+
+def _by_chunks(function: Callable[[Array], NDArray[Any]], x: Array) -> NDArray[Any]:
+    return np.concatenate([function(x[rows]) for rows in _chunks(len(x))])
 
 
 def _chunks(n: int, size: int = 16384) -> list[slice]:
@@ -1368,7 +1474,9 @@ def _chunks(n: int, size: int = 16384) -> list[slice]:
 
 def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | None) -> tuple[Array, Array]:
     X, y = _read_points(X, len(laws) if laws else None, names), _read_numbers(y, "y")
-    if y.ndim > 2 or len(y) != len(X) or y.size == 0:
+    if y.size == 0:
+        raise ValueError("y is empty: give at least 3 runs")
+    if y.ndim > 2 or len(y) != len(X):
         hint = "is one transposed?" if len(y) in X.shape[1:] or len(X) in y.shape[1:] else "give a row of each per run"
         raise ValueError(f"X has shape {X.shape} and y {y.shape}, not (n, d) and (n,) or (n, m): {hint}")
     if max(np.abs(X).max(), np.abs(y).max()) > 1e100:
@@ -1376,7 +1484,7 @@ def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | 
     if X.shape[1] > 40:
         raise ValueError(f"X has {X.shape[1]} columns, but at most 40 inputs are supported")
     for m, law in enumerate(laws or []):
-        (low, high), rounding = law.support(), 1e-9 * np.ptp(X[:, m])
+        (low, high), rounding = law.support(), min(1e-7 * np.abs(X[:, m]).max(), 1e-3 * np.ptp(X[:, m]))
         if len(rows := np.flatnonzero((X[:, m] < low - rounding) | (X[:, m] > high + rounding))):
             raise ValueError(
                 f"X is outside the support [{low:g}, {high:g}] of input {names[m] if names else m!r} "
@@ -1387,7 +1495,7 @@ def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | 
 
 def _read_range(pair: Any, label: str, least: int) -> Range:
     if np.shape(pair) != (2,) or _read_count(pair[0], label, least) > _read_count(pair[1], label, least):
-        raise ValueError(f"{label} must be a pair (least, most), not reversed, but it is {pair!r}")
+        raise ValueError(f"{label} is {pair!r}, reversed or not a pair: give (least, most), such as (2, 2)")
     return int(pair[0]), int(pair[1])
 
 

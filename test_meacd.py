@@ -137,6 +137,13 @@ def test_ward_joins_a_graph_in_pieces_last():
     assert_allclose(merges[:, 2], hierarchy.linkage(points, "ward")[:, 2])
 
 
+def test_ward_in_linear_memory_is_scipys():
+    points = random(400, 3)
+    ours, scipys = meacd.chain_ward(points), hierarchy.linkage(points, "ward")
+    assert_allclose(np.c_[np.sort(ours[:, :2]), ours[:, 2:]], scipys)
+    assert_allclose(meacd.chain_ward(points.round())[:, 2], hierarchy.linkage(points.round(), "ward")[:, 2], atol=1e-9)
+
+
 def test_paper_splits_a_step_into_two_constants():
     x = np.linspace(0, 1, 50)
     model = MEACD(method="paper").fit(x, np.sign(x - 0.5))
@@ -200,7 +207,7 @@ def test_ridge_press_equals_explicit_refits():
     for i in range(40):
         rest = np.delete(A, i, 0)
         c = np.linalg.solve(rest.T @ rest + np.diag(penalty), rest.T @ np.delete(f, i))
-        assert model.press[i] == pytest.approx((A[i] @ c - f[i, 0]) ** 2, rel=1e-4)
+        assert model.squares[i] == pytest.approx((A[i] @ c - f[i, 0]) ** 2, rel=1e-4)
 
 
 def test_border_matches_rejection_sampling():
@@ -244,10 +251,38 @@ def test_a_history_is_one_model():
     assert_array_equal(model.predict(random(5, 2))[:, 0], 0)
 
 
+def test_an_output_of_pure_noise_spoils_no_other():
+    x, test = sobol(300, 2, seed=0), random(5000, 2)
+    model = MEACD().fit(x, np.c_[wavy(x), 1 + 1e-9 * random(300)])
+    assert model.n_elements_ == 2
+    assert np.median(np.abs(model.predict(test) - np.c_[wavy(test), np.ones(5000)])) < 1e-4
+
+
+def test_an_exact_element_stays_exact_when_refitted():
+    def contact(x):
+        return np.maximum(x[:, :4] @ [1, 0.8, -0.6, 0.4] + x[:, 4] ** 2 - 1.1, 0) * (1 + x[:, 5]) + x[:, 6] / 3
+
+    assert error(fit(contact, 800, 7), contact, 7) < 1e-5
+
+
+@pytest.mark.parametrize("law", [stats.loguniform(1e-6, 1), stats.lognorm(2)])
+def test_skewed_inputs_are_straightened_where_that_helps(law):
+    X, test = sample(100, [law, (0, 1)], seed=0), sample(1000, [law, (0, 1)], seed=1)
+    for function in (lambda X: np.log(X[:, 0]) + X[:, 1]), (lambda X: X[:, 0] * X[:, 1]):
+        assert MEACD([law, (0, 1)]).fit(X, function(X)).score(test, function(test)) > 1 - 1e-8
+
+
+def test_no_confidence_where_the_maps_lose_an_input():
+    x = sobol(50, 2, seed=0)
+    assert_allclose(MEACD().fit(x * [1, 0], x[:, 0]).confidence([[0.5, 0], [0.5, 0.1]]), [1, 0])
+    assert_allclose(MEACD([(0, 1)] * 2, "paper").fit(x, x[:, 0]).confidence([[1, 1], [3, 1]]), [1, 0])
+
+
 def test_strays_on_a_thin_front_spoil_no_element():
     model, x = fit(lambda x: bifurcation(x, 600), 1000), random(5000, 2)
     x = x[np.abs(x[:, 0] - 1 / 3) > 0.02]
     assert_allclose(model.predict(x), bifurcation(x, 600), atol=1e-3)
+    assert 0 < np.abs(sobol(1000, 2, seed=0)[model.strays_, 0] - 1 / 3).max() < 0.02
 
 
 def test_a_small_element_is_found_among_many_points():
@@ -370,9 +405,13 @@ Y = X.sum(1)
         (lambda: MEACD(degree=(3, 1)).fit(X, Y), "degree .* reversed"),
         (lambda: MEACD({"a": (0, 1), "b": stats.expon(0.5)}).fit(X, Y), "support .* 'b'"),
         (lambda: MEACD([stats.poisson(1)] * 2).fit(X, Y), "continuous"),
-        (lambda: MEACD(method="paper").fit(random(200, 20), random(200)), "design matrix, too large"),
+        (lambda: MEACD(method="paper", degree=(10, 10)).fit(random(200, 20), random(200)), "design matrix, too large"),
         (lambda: MEACD().fit(random(50, 41), Y), "at most 40"),
         (lambda: MEACD(method="best").fit(X, Y), "method"),
+        (lambda: MEACD(classifier="svm").fit(X, Y), "predict_proba"),
+        (lambda: MEACD([(0, 1)] * 2).fit(X * [1, 0], Y).moments(), "never varied"),
+        (lambda: MEACD().moments(), "not fitted"),
+        (lambda: MEACD().sobol_indices(), "not fitted"),
         (lambda: MEACD().predict(X), "not fitted"),
         (lambda: MEACD().suggest(1), "not fitted"),
         (lambda: MEACD().fit(X, Y).predict(X, theta=85), "theta"),
