@@ -87,7 +87,10 @@ class ShortSweep:
     """The paper's classifier with 3 of its 21 learning rates."""
 
     def fit(self, x: Array, labels: Any) -> None:
-        self.predict_proba = meacd.select_mlp(x, labels, seed=0, rates=(0.1, 0.01, 0.02)).predict_proba
+        self.network = meacd.select_mlp(x, labels, seed=0, rates=(0.1, 0.01, 0.02))
+
+    def predict_proba(self, x: Array) -> Array:
+        return self.network.predict_proba(x)
 
 
 def fit_published(study: Study, x: Array, full: bool) -> meacd.MEACD:
