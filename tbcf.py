@@ -549,6 +549,7 @@ class Validation:
         self.X: Array = np.empty((0, len(laws)))
         self.y: Array = np.empty(0)
         self.weights: Array = np.empty(0)
+        self.taken: list[int] = []  # the points that have since been handed over to the fit
 
     def top_up(self, n: float) -> None:
         """Bring the number of points up to n."""
@@ -561,19 +562,18 @@ class Validation:
 
     def renew(self) -> None:
         """Keep the points a small share of the runs and of the budget, but take many before believing y constant."""
-        simulator = self.simulator
+        simulator, n_fresh = self.simulator, len(self.X) - len(self.taken)
         wanted = max(20, len(simulator.used) ** (2 / 3) / 2)
-        wanted = min(wanted, simulator.budget / 5, len(self.X) + simulator.left / 2)
-        if len(self.X) < 0.8 * wanted or len(self.X) < 4:
-            self.top_up(max(4, wanted))
+        wanted = min(wanted, simulator.budget / 5, n_fresh + simulator.left / 2)
+        if n_fresh < max(4, 0.8 * wanted):  # several at a time, to keep batches large
+            self.top_up(len(self.taken) + max(4, wanted))
         while (self.y == self.y[0]).all() and len(self.X) < min(200, simulator.left / 2):
             self.top_up(2 * len(self.X))
 
-    def take(self, k: np.intp) -> Array:
-        """Hand a point over to the fit, so that it no longer counts in the error."""
-        x = self.X[k]
-        self.X, self.y, self.weights = (np.delete(array, k, axis=0) for array in (self.X, self.y, self.weights))
-        return x
+    def take(self, priorities: Array) -> Array:
+        """Hand over to the fit the point of highest priority that it has not had yet."""
+        self.taken.append(max(sorted(set(range(len(self.X))) - set(self.taken)), key=priorities.item))
+        return self.X[self.taken[-1]]
 
     def spread(self) -> Array:
         """The unit of each output's error: its standard deviation, or its size if it is constant."""
@@ -583,15 +583,16 @@ class Validation:
         return size * np.where(std > 1e-14, std, 1)
 
     def errors(self, network: Network) -> Array:
-        """Each point's part in the relative RMS error, which is their norm."""
-        relative = ((evaluate(network, self.X) - self.y) / self.spread()).clip(-1e100, 1e100)
-        return np.sqrt(self.weights / self.weights.sum() * np.mean(relative**2, axis=1))
+        """Each point's part in the relative RMS error, which is their norm.
 
-    def final_error(self, network: Network, tol: float) -> float:
-        """The error. A fit that fell short chose among many networks by these points, so fresh ones are added."""
-        if math.hypot(*self.errors(network)) > tol:
-            self.top_up(len(self.X) + min(len(self.X), self.simulator.budget - len(self.simulator.runs.index)))
-        return math.hypot(*self.errors(network))
+        A point that was taken can only add to it: dropping the worst points, mended or not, would flatter the fit.
+        """
+        relative = ((evaluate(network, self.X) - self.y) / self.spread()).clip(-1e100, 1e100)
+        return np.sqrt(self.weights / np.delete(self.weights, self.taken).sum() * np.mean(relative**2, axis=1))
+
+    def confirm(self) -> None:
+        """Double the points, as far as the budget allows: they favour a network that they chose among many."""
+        self.top_up(len(self.X) + min(len(self.X), self.simulator.budget - len(self.simulator.runs.index)))
 
 
 class Growth:
@@ -611,7 +612,7 @@ class Growth:
         # Every node starts from one point: near the centre, but not at it, where odd functions vanish.
         self.anchor = from_scores(laws, self.rng.uniform(-0.25, 0.25, (1, len(laws))))[0]
         if np.linalg.norm(self.run([self.anchor[None]])[0]) < 0.3 * np.median(sizes):  # too small to divide by
-            self.anchor = self.validation.take(sizes.argmax())
+            self.anchor = self.validation.take(sizes)
         self.leaves = []
         for mask, x in zip(np.eye(len(laws), dtype=bool), laws, strict=True):
             leaf = Node(mask, self.anchor[None], self.anchor[None], np.ones(1))
@@ -690,8 +691,8 @@ def stalled(history: list[tuple[int, float]], goal: float, d: int, budget: float
     return n_runs > 1000 + 200 * d and bool(before) and error > before[-1] / pace
 
 
-def grow(growth: Growth, tol: float) -> tuple[Network, str]:
-    """The best network, and what kept it from growing further.
+def grow(growth: Growth, tol: float) -> tuple[Network, str | None]:
+    """The best network and, unless it passed, what kept it from growing further.
 
     Probes foresee the error, but miss what lies off their grids; validation misses what is rare. So both must pass,
     with a margin: the gains' norm must be under the target, and the validation error under the goal.
@@ -722,12 +723,12 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str]:
             gains = growth.gains()
             foreseen, search_share = math.hypot(*gains), sum(len(node.rows) for node in growth.nodes) / n_runs
             if foreseen <= target and error <= goal:
-                return network, "the tolerance is met"
+                return network, None
             if foreseen <= target and error < 3 * foreseen:  # the probes are nearly right: only ask more of them
                 target = foreseen / 2
             elif foreseen <= target or foreseen * (2 + 400 * search_share) < min(error, 1):  # they miss something
                 level = max(2 * target / math.sqrt(n_nodes), 0.1 * min(error, 1) / n_nodes)
-                gains = growth.gains(validation.take(errors.argmax()), level)
+                gains = growth.gains(validation.take(errors), level)
 
             # Add it.
             if math.hypot(*gains) > target:
@@ -881,10 +882,12 @@ class TBCF:
             growth = Growth(simulator, laws, nodes, rank or math.inf, degree or MAX_DEGREE, self.seed)
         except BudgetSpent:
             raise ValueError(f"budget={budget} is too small: it includes {self.n_runs_} earlier runs") from None
-        network, reason = grow(growth, tol)
-        self._network, self.error_ = network, growth.validation.final_error(network, tol)
+        network, obstacle = grow(growth, tol)
+        if obstacle:
+            growth.validation.confirm()
+        self._network, self.error_ = network, math.hypot(*growth.validation.errors(network))
         if self.error_ > tol:
-            warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {reason}", stacklevel=2)
+            warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {obstacle}", stacklevel=2)
         return self
 
     def predict(self, X: ArrayLike) -> Array:

@@ -306,6 +306,17 @@ def test_noise_a_jump_or_a_kink_stops_it_at_a_bounded_cost(function, noise, most
     assert model.n_runs_ < 15_000 and actual < most and 0.2 < model.error_ / actual < 5
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_validation_points_that_the_fit_could_not_mend_still_count(seed):
+    def function(X):
+        return np.log(X[:, 0]) + X[:, 1]
+
+    laws = [stats.arcsine(), UNIT]
+    with pytest.warns(UserWarning, match="above tol"):
+        model = TBCF(function, laws, seed=seed).fit(tol=1e-3)
+    assert 0.25 < model.error_ / error(model, function, laws) < 4
+
+
 def test_a_function_that_is_mostly_zero_does_not_pass_for_constant():
     with pytest.warns(UserWarning, match="above tol"):
         model = TBCF(lambda X: np.maximum(X.sum(axis=1) - 1.5, 0) ** 3, [UNIT] * 3).fit(budget=1500)
