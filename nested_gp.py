@@ -34,8 +34,9 @@ import copy
 import graphlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -175,7 +176,7 @@ class Process:
             std = np.abs(unbend(f + reach, self.theta[-1])[0] - mean) / 2
         if with_jacobian:
             pull = slopes @ (self.alpha[:, :, None] * self.z[:, None]).reshape(len(self.z), -1)
-            df_dz = pull.reshape(*f.shape, -1) - (slopes @ self.alpha)[:, :, None] * z[:, None]
+            df_dz = pull.reshape(*f.shape, z.shape[1]) - (slopes @ self.alpha)[:, :, None] * z[:, None]
             jacobian = dy_df[:, :, None] * df_dz * dz_dx[:, None]
         return mean, std, jacobian
 
@@ -659,9 +660,10 @@ class NestedGP:
         names, self._laws = _read_inputs(inputs)
         if names is None:
             raise ValueError("inputs must be a dict, since the codes refer to the inputs by name")
-        self._names, self.codes, self.seed = names, [Code(*code) for code in codes], seed
-        self._wiring = _read_wiring(names, self.codes)
-        self._costs = {code.name: float(code.cost) for code in self.codes}
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise ValueError(f"seed must be None or an integer, zero or more, not {seed!r}")
+        self._names, self._wiring, self.seed = names, _read_wiring(names, codes), seed
+        self.codes = codes
         self._output = list(self._wiring)[-1]
         self._shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, ())  # of one run's value, by name
         self._curves: dict[str, tuple[Array, Array]] = {}  # scores = (curve - centre) @ projection
@@ -669,6 +671,21 @@ class NestedGP:
         self.nodes_: dict[str, Node] = {}
         self.runs_: dict[str, Runs] = {}
         self.failed_: dict[str, Arguments] = {}
+
+    @property
+    def codes(self) -> Sequence[Code]:
+        """The codes. New ones may change the functions and costs, but not what each code reads."""
+        return self._codes
+
+    @codes.setter
+    def codes(self, codes: Sequence[Code]) -> None:
+        if _read_wiring(self._names, codes) != self._wiring:
+            raise ValueError(f"codes must keep the wiring of the runs, {self._wiring}: build a new model for another")
+        self._codes = [Code(*code) for code in codes]
+
+    @property
+    def _costs(self) -> dict[str, float]:
+        return {code.name: float(code.cost) for code in self.codes}
 
     @property
     def cost_(self) -> float:
@@ -680,18 +697,15 @@ class NestedGP:
         return self._physical(space_filling(n, len(self._names), np.random.default_rng(self.seed)))
 
     def fit(self, X: ArrayLike, outputs: Mapping[str, ArrayLike] | None = None) -> Self:
-        """Run every code at X, or take their recorded `outputs`, and fit to these and all earlier runs."""
+        """Run every code at X, or take their recorded `outputs`, and fit to these and all earlier runs.
+
+        A row at which a code gives NaN or inf goes no further. The others are finished and stored before a
+        ValueError reports it, and the model can be used as it is.
+        """
         X = _read_points(X, len(self._names), self._names)
         if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS and not self.runs_:
             raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
-        if outputs is None:
-            self._run_network(X)
-        elif missing := [name for name in self._wiring if name not in outputs]:
-            raise ValueError(f"outputs lacks the codes {missing}: give a dict with an array for every code")
-        else:
-            values = dict(zip(self._names, X.T, strict=True))
-            values |= {name: _read_numbers(outputs[name], f"outputs[{name!r}]") for name in self._wiring}
-            self._record({name: ([values[s] for s in sources], values[name]) for name, sources in self._wiring.items()})
+        _report(self._run_network(X) if outputs is None else self._record(self._split(X, outputs)))
         self._refit()
         return self
 
@@ -730,7 +744,9 @@ class NestedGP:
 
         Values that are NaN or inf go to failed_ and raise a ValueError, after all other runs are stored.
         """
-        self._record(runs)
+        if not isinstance(runs, Mapping):
+            raise ValueError(f"runs must be a dict, {{code: (arguments, values)}}, not a {type(runs).__name__}")
+        _report(self._record(runs))
         if not self._starved():
             self._refit()
         return self
@@ -741,7 +757,7 @@ class NestedGP:
         "best" runs one code at a time, "chained" the whole network at one point, and "clustering" each code
         where it has the widest gap. The model is refitted whenever a code's runs have grown by a quarter.
         """
-        if not 0 <= budget < np.inf:
+        if not isinstance(budget, Real) or not 0 <= float(budget) < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
         self._refit()
         limit, whole = self.cost_ + budget * (1 + 1e-12), sum(self._costs.values())
@@ -765,10 +781,10 @@ class NestedGP:
                     break
             if strategy == "chained":
                 rows = [next(iter(pick.values())) for pick in batch]
-                self._run_network(np.column_stack([cloud[name][rows] for name in self._names]))
+                _report(self._run_network(np.column_stack([cloud[name][rows] for name in self._names])))
             else:
                 for name, arguments in self._arguments(cloud, batch).items():
-                    self._run(name, arguments)
+                    _report(self._run(name, arguments))
             if self.cost_ == before:
                 return self
             self._refit()
@@ -779,11 +795,11 @@ class NestedGP:
         return f"NestedGP({len(self._names)} inputs; {runs}; cost {self.cost_:g})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"codes": [code._replace(function=None) for code in self.codes]}
+        return vars(self) | {"_codes": [code._replace(function=None) for code in self.codes]}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), codes=list(self.codes))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), _codes=list(self.codes))
         return twin
 
     # From runs to predictions
@@ -791,7 +807,11 @@ class NestedGP:
     def _refit(self) -> None:
         """Bring up to date each node whose runs have changed, or the scores of a curve that it reads."""
         if starved := self._starved():
-            raise ValueError(f"the model is not fitted: call fit first; {starved} need {MIN_RUNS} distinct runs each")
+            retry = ", or empty failed_ to try its points again" if self.failed_ else ""
+            raise ValueError(
+                f"the model is not fitted: each code needs runs at {MIN_RUNS} different arguments, but these have "
+                f"fewer: {starved}. Call fit or tell with points at which their arguments differ{retry}"
+            )
         for name, sources in self._wiring.items():
             counts = [self._count(code) for code in (name, *sources) if code == name or code in self._curves]
             if self._fitted_to.get(name) == counts:
@@ -888,8 +908,8 @@ class NestedGP:
     def _count(self, name: str) -> int:
         return len(self.runs_.get(name, NO_RUNS).values)
 
-    def _starved(self) -> list[str]:
-        return [name for name in self._wiring if self._count(name) < MIN_RUNS]
+    def _starved(self) -> dict[str, int]:
+        return {name: self._count(name) for name in self._wiring if self._count(name) < MIN_RUNS}
 
     def _functions(self) -> dict[str, Callable[..., ArrayLike]]:
         functions = {code.name: code.function for code in self.codes if code.function is not None}
@@ -897,36 +917,49 @@ class NestedGP:
             raise ValueError(f"the codes {absent} have no function: set model.codes, or use outputs, ask and tell")
         return functions
 
-    def _run_network(self, X: Array) -> None:
+    def _run_network(self, X: Array) -> list[str]:
         """Run each code on the true outputs of those before it. Rows at which one has failed go no further."""
-        values = dict(zip(self._names, X.T, strict=True))
+        values, failures = dict(zip(self._names, X.T, strict=True)), []
         for name, sources in self._wiring.items():
-            if len(values[self._names[0]]):
-                finished, output = self._run(name, tuple(values[source] for source in sources))
-                values = {source: value[finished] for source, value in values.items()} | {name: output}
+            arguments = tuple(values[source] for source in sources)
+            failures += self._run(name, arguments)
+            known, outputs = self.runs_.get(name, NO_RUNS)
+            index = {key: i for i, key in enumerate(_row_keys(known))}
+            rows = np.array([index.get(key, -1) for key in _row_keys(arguments)], dtype=int)
+            values = {source: value[rows >= 0] for source, value in values.items()} | {name: outputs[rows[rows >= 0]]}
+        return failures
 
-    def _run(self, name: str, arguments: Arguments) -> tuple[NDArray[np.bool_], Array]:
-        """Call a code at the rows that it has not seen. Returns which rows have a value, and those values."""
-        keys = _row_keys(arguments)
+    def _run(self, name: str, arguments: Arguments) -> list[str]:
+        """Call a code at the rows that it has not seen, and record the runs."""
         seen = {*_row_keys(self.failed_.get(name, ())), *_row_keys(self.runs_.get(name, NO_RUNS).arguments)}
-        if new := list({key: i for i, key in enumerate(keys) if key not in seen}.values()):
-            _check_size(f"code {name!r}", self._count(name) + len(new), 1)
-            call, function = tuple(a[new] for a in arguments), self._functions()[name]
-            try:
-                output = function(*(argument.copy() for argument in call))
-            except Exception as error:
-                raise RuntimeError(f"code {name!r} raised {error!r} at {self._describe(name, call)}") from error
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note(f"code {name!r} was interrupted at {self._describe(name, call)}")
-                raise
-            self._record({name: (call, output)})
-        known, values = self.runs_.get(name, NO_RUNS)
-        rows = {key: i for i, key in enumerate(_row_keys(known))}
-        return np.array([key in rows for key in keys]), values[[rows[key] for key in keys if key in rows]]
+        new = list({key: i for i, key in enumerate(_row_keys(arguments)) if key not in seen}.values())
+        if not new:
+            return []
+        _check_size(f"code {name!r}", self._count(name) + len(new), 1)
+        call, function = tuple(argument[new] for argument in arguments), self._functions()[name]
+        try:
+            output = function(*(argument.copy() for argument in call))
+        except Exception as error:
+            raise RuntimeError(f"code {name!r} raised {error!r} at {self._describe(name, call)}") from error
+        except BaseException as interrupt:
+            interrupt.add_note(f"code {name!r} was interrupted at {self._describe(name, call)}")
+            raise
+        return self._record({name: (call, output)})
 
-    def _record(self, runs: Mapping[str, Any]) -> None:
-        """Check all the runs, store those that are new, and only then complain of any that failed."""
-        shapes, finished, failed, complaints = dict(self._shapes), dict(self.runs_), dict(self.failed_), []
+    def _split(self, X: Array, outputs: Mapping[str, ArrayLike]) -> dict[str, Runs]:
+        """Recorded runs of the whole network as runs of each code, at the rows where its arguments are finite."""
+        if missing := [name for name in self._wiring if name not in outputs]:
+            raise ValueError(f"outputs lacks the codes {missing}: give a dict with an array for every code")
+        values, runs = dict(zip(self._names, X.T, strict=True)), {}
+        for name, sources in self._wiring.items():
+            values[name] = _read_output(name, outputs[name], len(X))
+            ran = np.isfinite(np.column_stack([values[source] for source in sources])).all(axis=1)
+            runs[name] = Runs(tuple(values[source][ran] for source in sources), values[name][ran])
+        return runs
+
+    def _record(self, runs: Mapping[str, Any]) -> list[str]:
+        """Check all the runs, then store those that are new. Returns a line for each code that gave NaN or inf."""
+        shapes, finished, failed, failures = dict(self._shapes), dict(self.runs_), dict(self.failed_), []
         for name, pair in runs.items():
             if name not in self._wiring:
                 raise ValueError(f"{name!r} is not a code: the codes are {list(self._wiring)}")
@@ -940,14 +973,22 @@ class NestedGP:
             if not good.all():
                 bad = tuple(argument[~good] for argument in arguments)
                 failed[name] = _merge(failed.get(name), bad)
-                complaints.append(f"code {name!r} gave NaN or inf in {len(bad[0])} runs: {self._describe(name, bad)}")
+                failures.append(f"code {name!r} gave NaN or inf in {len(bad[0])} runs: {self._describe(name, bad)}")
+            if name in failed:  # a point that has since given a value is no longer a failure
+                done, points = set(_row_keys(finished.get(name, NO_RUNS).arguments)), failed.pop(name)
+                if rows := [i for i, key in enumerate(_row_keys(points)) if key not in done]:
+                    failed[name] = tuple(argument[rows] for argument in points)
         self._shapes, self.runs_, self.failed_ = shapes, finished, failed
-        if complaints:
-            raise ValueError(f"{'; '.join(complaints)}. The other runs are kept; carry on, and these will be avoided")
+        return failures
 
     def _describe(self, name: str, arguments: Arguments) -> str:
         texts = (np.array2string(argument, threshold=50, floatmode="unique") for argument in arguments)
         return ", ".join(f"{source}={text}" for source, text in zip(self._wiring[name], texts, strict=True))
+
+
+def _report(failures: list[str]) -> None:
+    if failures:
+        raise ValueError(f"{'; '.join(failures)}. The other runs are kept; carry on, and these will be avoided")
 
 
 def _columns(array: Array) -> Array:
@@ -968,17 +1009,26 @@ def _merge(old: Arguments | None, new: Arguments) -> Arguments:
 # Reading the user's arguments
 
 
-def _read_wiring(names: list[str], codes: list[Code]) -> dict[str, tuple[str, ...]]:
+def _read_wiring(names: list[str], codes: Sequence[Code]) -> dict[str, tuple[str, ...]]:
     """The names that each code reads, upstream codes first and the output last."""
+    if not isinstance(codes, Collection) or not all(isinstance(c, tuple | list) and len(c) in (3, 4) for c in codes):
+        raise ValueError(f"codes must be a list of Code(name, function, inputs, cost), not {codes!r}")
+    codes = [Code(*code) for code in codes]
+    for name, function, sources, cost in codes:
+        if not (function is None or callable(function)):
+            raise ValueError(f"code {name!r} has the function {function!r}: give a callable or None")
+        if not isinstance(sources, Collection) or isinstance(sources, set | frozenset):
+            raise ValueError(f"code {name!r} reads {sources!r}: give a tuple of names, in the order of its arguments")
+        if not isinstance(cost, Real) or not 0 < float(cost) < np.inf:
+            raise ValueError(f"code {name!r} has cost {cost!r}: give a positive, finite number")
     known = Counter([*names, *(code.name for code in codes)])
     if duplicates := [name for name, count in known.items() if count > 1]:
         raise ValueError(f"duplicate names {duplicates}: give each input and code its own")
     wiring = {code.name: (code.inputs,) if isinstance(code.inputs, str) else tuple(code.inputs) for code in codes}
-    for code in codes:
-        if (unknown := [source for source in wiring[code.name] if source not in known]) or not wiring[code.name]:
-            raise ValueError(f"code {code.name!r} reads unknown names {unknown}: give one or more of {list(known)}")
-        if not 0 < code.cost < np.inf:
-            raise ValueError(f"code {code.name!r} has cost {code.cost!r}: give a positive, finite number")
+    for name, sources in wiring.items():
+        if unknown := [source for source in sources if source not in known]:
+            raise ValueError(f"code {name!r} reads unknown names {unknown}: choose among {list(known)}")
+        _check_size(f"code {name!r}", 0, len(sources))
     try:
         order = list(graphlib.TopologicalSorter(dict(sorted(wiring.items()))).static_order())
     except graphlib.CycleError as error:
@@ -990,18 +1040,15 @@ def _read_wiring(names: list[str], codes: list[Code]) -> dict[str, tuple[str, ..
 
 def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str, tuple[int, ...]]) -> Runs:
     """One code's (arguments, values) as arrays that agree with `shapes`, to which new shapes are added."""
-    if len(pair) != 2 or not isinstance(pair[0], Sequence) or len(pair[0]) != len(sources):
+    if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], Sequence)) or len(pair[0]) != len(
+        sources
+    ):
         raise ValueError(f"runs of code {name!r} must be (arguments, values), with a tuple of arrays for {sources}")
     arguments = tuple(
         _read_numbers(a, f"argument {s!r} of code {name!r}") for s, a in zip(sources, pair[0], strict=True)
     )
-    try:
-        if np.iscomplexobj(pair[1]):
-            raise TypeError("it is complex")
-        values: Array = np.atleast_1d(np.ma.asarray(pair[1], dtype=float).filled(np.nan))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"code {name!r} must give a rectangular array of real numbers: {error}") from None
     n = len(arguments[0])
+    values = _read_output(name, pair[1], n)
     for source, array in zip((*sources, name), (*arguments, values), strict=True):
         if len(array) == n and array.ndim < 3 and not np.isfinite(array).any() and 0 not in array.shape[1:]:
             continue  # no runs, or only failures, tell nothing of the shape
@@ -1009,6 +1056,19 @@ def _read_runs(name: str, sources: tuple[str, ...], pair: Any, shapes: dict[str,
         if array.shape != expected or 0 in expected[1:]:
             raise ValueError(f"in {n} runs of code {name!r}, {source!r} has shape {array.shape}, not {expected}")
     return Runs(arguments, values)
+
+
+def _read_output(name: str, output: Any, n: int) -> Array:
+    """What a code gave in n runs, as floats. Unlike arguments, it may hold NaN or inf."""
+    try:
+        if np.iscomplexobj(output):
+            raise TypeError("it is complex")
+        values: Array = np.atleast_1d(np.ma.asarray(output, dtype=float).filled(np.nan))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"code {name!r} must give a rectangular array of real numbers: {error}") from None
+    if len(values) != n or values.ndim > 2:
+        raise ValueError(f"code {name!r} gave shape {values.shape}, not ({n},) or ({n}, m): give a row per run")
+    return values
 
 
 def _read_count(n: int, most: int) -> int:

@@ -247,6 +247,11 @@ def test_errors_that_two_branches_share_cancel(method):
     assert np.median(std(lambda up, down: up + 2 * down) / std(lambda up, down: up - 2 * down)) < 0.01
 
 
+def test_a_network_gives_no_rows_for_no_points(model):
+    X = np.empty((0, 2))
+    assert np.shape([model.predict(X), *model.posterior(X), *model.posterior(X, "monte_carlo")]) == (5, 0)
+
+
 def test_monte_carlo_agrees_with_the_linearisation(model):
     linear, sampled = model.posterior(TEST[:100]), model.posterior(TEST[:100], "monte_carlo")
     assert np.median(sampled.std / linear.std) == pytest.approx(1, abs=0.1)
@@ -445,7 +450,7 @@ def test_work_goes_on_around_a_region_that_gives_nan(strategy):
     model = NestedGP(INPUTS, [CODES[0]._replace(function=fragile), CODES[1]])
     with pytest.raises(ValueError, match=r"code 'source' gave NaN or inf in 3 runs: a=\["):
         model.fit(model.sample(15))
-    assert model.fit(model.sample(15)).cost_ == 36
+    assert model.cost_ == model.fit(model.sample(15)).cost_ == 36  # the other rows went on to the next code
     for _ in range(8):
         try:
             model.enrich(60 - model.cost_, strategy)
@@ -462,6 +467,35 @@ def test_tell_keeps_the_good_rows_of_a_batch_with_failures(model):
         model.tell({"branch": (([0.1, 0.2, 0.3],), [None, np.cos(0.6), np.inf])})
     assert model.cost_ == 57
     assert_array_equal(model.failed_["branch"], [[0.1, 0.3]])
+    assert_array_equal(model.tell({"branch": (([0.1],), [np.cos(0.3)])}).failed_["branch"], [[0.3]])
+
+
+def test_a_recorded_failure_counts_as_a_live_one():
+    codes = [CODES[0], CODES[1]._replace(function=lambda s: np.where(s > 1.3, np.nan, np.cos(3 * s))), CODES[2]]
+    live, recorded, X = NestedGP(INPUTS, codes), NestedGP(INPUTS, without_functions(codes)), points(14)
+    for model, outputs in (live, None), (recorded, run(codes, X)):
+        with pytest.raises(ValueError, match="code 'branch' gave NaN or inf in 4 runs"):
+            model.fit(X, outputs)
+        assert model.cost_ == 14 * 2 + 10 + 10 and list(model.failed_) == ["branch"]
+    assert_array_equal(recorded.predict(TEST), live.predict(TEST))
+
+
+def test_a_mended_code_can_be_tried_again():
+    model = NestedGP(INPUTS, [CODES[0]._replace(function=lambda a, b: a * np.nan), *CODES[1:]])
+    with pytest.raises(ValueError, match="gave NaN or inf in 5 runs"):
+        model.fit(points(5))
+    model.codes = CODES
+    with pytest.raises(ValueError, match="empty failed_"):
+        model.fit(points(5))
+    model.failed_.clear()
+    assert model.fit(points(5)).cost_ == 20
+
+
+def test_new_codes_may_change_the_costs_but_not_the_wiring(model):
+    model.codes = [code._replace(cost=100) for code in CODES]
+    assert model.enrich(99).cost_ == 42 * 100
+    with pytest.raises(ValueError, match="keep the wiring"):
+        model.codes = [*CODES[:2], CODES[2]._replace(inputs=("branch", "source"))]
 
 
 @pytest.mark.parametrize(
@@ -472,6 +506,11 @@ def test_tell_keeps_the_good_rows_of_a_batch_with_failures(model):
         ([Code("a", None, ("b",))], r"duplicate names \['a'\]"),
         ([Code("p", None, ("a",)), Code("q", None, ("b",))], r"exactly one code.*\['p', 'q'\]"),
         ([Code("p", None, ("a",), cost=0)], "positive"),
+        ([Code("p", None, ("a",), cost=None)], "positive"),
+        ([Code("p", None, {"a", "b"})], "in the order of its arguments"),
+        ([Code("p", None, ())], "has 0 inputs"),
+        ([Code("p", ("a",), np.sin)], "give a callable"),
+        (CODES[0], "a list of Code"),
         ([], "exactly one code"),
     ],
 )
@@ -491,6 +530,11 @@ def test_bad_wiring_is_refused(codes, message):
         (lambda model: model.ask(513), "from 1 to 512"),
         (lambda model: model.sample(2.5), "an integer"),
         (lambda model: model.enrich(-1), "budget must be"),
+        (lambda model: model.enrich(None), "budget must be"),
+        (lambda model: NestedGP(INPUTS, CODES, np.random.default_rng(0)), "seed must be"),
+        (lambda model: NestedGP(INPUTS, [Code("p", lambda a: [a, a], "a")]).fit(TEST), r"\(2, 500\), not \(500,\) or"),
+        (lambda model: model.tell([1]), "must be a dict"),
+        (lambda model: model.tell({"branch": 1.0}), "a tuple of arrays"),
         (lambda model: model.enrich(1e9), "2000 runs"),
         (lambda model: model.fit(points(2001)), "at most 2000"),
         (lambda model: model.fit(TEST, {"source": TRUTH}), r"lacks the codes \['branch', 'join'\]"),
