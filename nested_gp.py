@@ -56,6 +56,7 @@ logger = logging.getLogger(__name__)
 MIN_RUNS, MAX_RUNS = 3, 2000  # per code: a fit takes time n³ and memory n²
 MAX_FEATURES = 100  # inputs of one process
 MAX_VECTOR = 16  # an output with more columns is a curve
+MAX_LEVELS = 16  # an input with more distinct values leaves no gaps worth a process of their own
 N_SCORES = 8  # the most principal components that stand for a curve
 N_CANDIDATES = 512  # points to choose a batch from; the variance is integrated over twice as many
 EPS, TINY = np.finfo(float).eps, 1e-100
@@ -164,7 +165,7 @@ class Process:
         v, t = self.explain(k)
         return np.sqrt(np.maximum(1 - np.einsum("ij,ij->i", v, v) + t**2, 0) + self.nugget)[:, None]
 
-    def predict(self, x: Array, with_std: bool, with_jacobian: bool) -> tuple[Array, Any, Any]:
+    def predict(self, x: Array, with_std: bool = False, with_jacobian: bool = False) -> tuple[Array, Any, Any]:
         """The mean (n, m), the standard deviation (n, m) and the mean's Jacobian (n, m, d), or None if not asked."""
         z, dz_dx = embed(x, self.theta)
         k, slopes = self.correlate(z)
@@ -364,6 +365,41 @@ def column_units(values: Array) -> Array:
     return np.concatenate([np.full(len(piece), piece.max()) for piece in pieces])
 
 
+class Gaps:
+    """The error between the levels of an input that takes only a few values, as on a grid.
+
+    Each run there has neighbours at its own level, so neither the likelihood nor cross-validation sees that
+    error. A process along this input alone, with a run per level, does.
+    """
+
+    def __init__(self, process: Process, x: Array, column: int, levels: Array) -> None:
+        self.column, self.levels, self.along = column, levels, None
+        rows = x[:: 1 + len(x) // 8]
+        lines = np.tile(rows, (len(levels), 1))  # through a few of the runs, at every level
+        lines[:, column] = np.repeat(levels, len(rows))
+        profiles = process.predict(lines)[0].reshape(len(levels), -1)
+        self.size = process.predict(x)[0].std(axis=0)
+        if len(levels) >= MIN_RUNS:
+            self.along = fit_process(levels[:, None], profiles - profiles.min(axis=0), seed=0)
+            self.size = np.sqrt(np.mean(self.along.sigma.reshape(len(rows), -1) ** 2, axis=0))
+
+    def std(self, x: Array) -> Array:
+        u = x[:, [self.column]]
+        distance = np.abs(u - self.levels).min(axis=1, keepdims=True)
+        if self.along is not None:
+            spread = self.along.spread(self.along.correlate(embed(u, self.along.theta)[0])[0])
+        else:  # too few levels to learn from: away from them, the output may vary as much as it does elsewhere
+            spread = np.minimum(4 * distance, 1) if len(self.levels) == 2 else np.ones_like(u)
+        return self.size * spread * (distance > 1e-12)
+
+
+def find_gaps(process: Process, x: Array) -> list[Gaps]:
+    """Gaps for each input whose few levels are shared, on average, by two or more distinct points."""
+    most = min(MAX_LEVELS, max(len(np.unique(x, axis=0)) // 2, 2))
+    levels = [np.unique(column) for column in x.round(13).T]
+    return [Gaps(process, x, j, levels[j]) for j in range(len(levels)) if len(levels[j]) <= most]
+
+
 class Node:
     """The surrogate of one code, in physical units: a process per output, or one for a whole curve."""
 
@@ -374,7 +410,9 @@ class Node:
         self.y_low, self.y_unit = Y.min(axis=0), column_units(Y)
         y = (Y - self.y_low) / np.where(self.y_unit > 0, self.y_unit, np.inf)
         blocks = np.hsplit(y, y.shape[1]) if y.shape[1] <= MAX_VECTOR else [y]
-        self.processes = [fit_process(self.scale(X), block, seed) for block in blocks]
+        x = self.scale(X)
+        self.processes = [fit_process(x, block, seed) for block in blocks]
+        self.gaps = [find_gaps(process, x) for process in self.processes]
 
     def scale(self, X: Array) -> Array:
         return (np.asfortranarray(X) - self.x_low) / self.x_unit  # long columns are quicker to sweep than short rows
@@ -383,6 +421,9 @@ class Node:
         """As Process.predict, for all the outputs."""
         x = self.scale(X)
         means, stds, jacobians = zip(*(p.predict(x, with_std, with_jacobian) for p in self.processes), strict=True)
+        for std, gaps in zip(stds, self.gaps, strict=True):
+            for gap in gaps if with_std else ():
+                np.hypot(std, gap.std(x), out=std)
         return (
             self.y_low + self.y_unit * np.hstack(means),
             self.y_unit * np.hstack(stds) if with_std else None,

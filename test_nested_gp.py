@@ -167,6 +167,23 @@ def test_data_may_come_as_users_hold_them():
     assert table.posterior(shuffled.assign(fixed=14)).std.min() > 0.1  # nothing is known of other values
 
 
+@pytest.mark.parametrize("levels", [(3, 3), (4, 4), (6, 6), (4, 15)])
+def test_error_bars_hold_between_the_levels_of_a_grid(levels):
+    X = np.dstack(np.meshgrid(*(np.linspace(0, 1, k) for k in levels))).reshape(-1, 2)
+    gp = GP().fit(X, wave(X))
+    assert coverage(gp.posterior(TEST), wave(TEST)) > 0.9
+    on_levels = np.column_stack([X[:, 0], X[::-1, 1]])
+    assert gp.posterior(on_levels).std.max() < gp.posterior(TEST).std.max() / 5
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e6, 1), (-0.5e-6, 1e-6)])
+def test_an_input_that_never_varied_leaves_doubt_in_any_units(offset, unit):
+    X = points(14) * [1, 0] + [0, 0.5]
+    gp = GP().fit(X * [1, unit] + [0, offset], wave(X))
+    assert coverage(gp.posterior(TEST * [1, unit] + [0, offset]), wave(TEST)) > 0.9
+    assert gp.posterior([[0.5, 0.5 * unit + offset]]).std < 1e-3
+
+
 def test_a_constant_is_reproduced_and_no_points_give_no_rows():
     gp = GP().fit(points(10), np.full(10, 0.1))
     assert_array_equal(gp.predict(TEST), 0.1)
