@@ -144,7 +144,7 @@ class Process:
     """Ordinary kriging at fixed hyperparameters. The m columns of y, (n, m), share the kernel."""
 
     def __init__(self, x: Array, y: Array, kernel: Kernel, theta: Array) -> None:
-        self.kernel, self.theta, self.z = kernel, theta, embed(x, theta)[0]
+        self.kernel, self.theta, self.z = kernel, theta, np.ascontiguousarray(embed(x, theta)[0])
         self.L, self.nugget = cholesky(self.correlate(self.z)[0], np.exp(theta[-2]))
         self.ones, white = solve(self.L, np.ones((len(x), 1)))[:, 0], solve(self.L, bend(y, theta[-1])[0])
         self.level = self.ones @ white / (self.ones @ self.ones)
@@ -153,11 +153,12 @@ class Process:
         self.sigma = np.sqrt(np.sum(residuals**2, axis=0) / (len(x) - 1))
 
     def correlate(self, z: Array) -> tuple[Array, Array]:
-        return self.kernel(cdist(z, self.z, "sqeuclidean"))
+        """The kernel between z and the runs. cdist is quickest on whole rows, and BLAS on whole columns."""
+        return self.kernel(cdist(self.z, np.ascontiguousarray(z), "sqeuclidean").T)
 
     def explain(self, k: Array) -> tuple[Array, Array]:
         """v and t such that the covariance, given the runs, is sigma² (kernel - v vᵀ + t tᵀ)."""
-        v = solve(self.L, k.T).T
+        v = blas.dtrsm(1.0, self.L, k, side=1, lower=True, trans_a=True)  # k L⁻ᵀ
         return v, (1 - v @ self.ones) / np.linalg.norm(self.ones)
 
     def spread(self, k: Array) -> Array:
