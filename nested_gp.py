@@ -296,8 +296,11 @@ def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
     def start(kernel: Kernel, log_length: float) -> Estimate:
         return Estimate(kernel, np.r_[np.full(d, log_length), np.zeros(d), -9, 0], bent=False)
 
+    # Bends must earn this much log likelihood. With few runs to spare, the 2d + 2 hyperparameters can fit anything.
+    price = 3 * max(1, (2 * d + 2) / max(n - 2 * d - 3, 1))
+
     def best(*estimates: Estimate) -> Estimate:
-        return min(estimates, key=lambda estimate: estimate.loss + 3 * estimate.bent)
+        return min(estimates, key=lambda estimate: estimate.loss + price * estimate.bent)
 
     some = np.sort(rng.permutation(n)[: max(100, 10 * d, n // 4)])  # enough runs to get close, at little cost
     straight = best(*(optimise(x[some], y[some], start(k, log_diagonal(x) - 1)) for k in (gaussian, matern52)))

@@ -143,6 +143,12 @@ def test_a_gp_needs_no_settings(function, n, bound):
     assert coverage(posterior, function(TEST)) > 0.85
 
 
+def test_bends_do_not_explain_away_a_handful_of_runs():
+    designs = [points(8, seed=seed) for seed in range(4)]
+    fits = [GP().fit(X, run(CODES, X)["source"]) for X in designs]
+    assert np.mean([coverage(gp.posterior(TEST), run(CODES, TEST)["source"]) for gp in fits]) > 0.9
+
+
 def test_noise_is_found_from_repeated_runs():
     X = np.tile(points(30), (3, 1))
     y = wave(X) + np.random.default_rng(1).normal(0, 0.1, len(X))
