@@ -59,7 +59,7 @@ MAX_VECTOR = 16  # an output with more columns is a curve
 MAX_LEVELS = 16  # an input with more distinct values leaves no gaps worth a process of their own
 N_SCORES = 8  # the most principal components that stand for a curve
 N_CANDIDATES = 512  # points to choose a batch from; the variance is integrated over twice as many
-EPS, TINY = np.finfo(float).eps, 1e-100
+EPS, TINY = np.finfo(float).eps, 1e-100  # TINY keeps a constant output from dividing by zero
 
 
 class Posterior(NamedTuple):
@@ -101,7 +101,7 @@ def bend(u: Array, a: Any) -> tuple[Array, Array]:
     """
     a = _nonzero(a)
     c = np.expm1(a)
-    t = np.maximum(c * u, 0.3 * np.minimum(1, 1 + c) - 1)
+    t = np.maximum(c * u, 0.3 * np.minimum(1, 1 + c) - 1)  # 1 + t stops at 0.3 of its least value on [0, 1]
     return (np.log1p(t) + (c * u - t) / (1 + t)) / a, c / a / (1 + t)
 
 
@@ -114,6 +114,7 @@ def unbend(v: Array, a: Any) -> tuple[Array, Array]:
 
 
 def _nonzero(a: Any) -> Array:
+    """The formulas of a bend are 0/0 at a = 0, so a bend too slight to matter stands in for none."""
     return np.where(np.abs(a) < 1e-7, 1e-7, a)
 
 
@@ -141,7 +142,11 @@ def solve(L: Array, B: Array, transposed: bool = False) -> Array:
 
 
 class Process:
-    """Ordinary kriging at fixed hyperparameters. The m columns of y, (n, m), share the kernel."""
+    """Ordinary kriging at fixed hyperparameters. The m columns of y, (n, m), share the kernel.
+
+    With K = L Lᵀ the correlations of the runs, `ones` is L⁻¹ 1, `level` the estimated mean of f, and `alpha`
+    K⁻¹ (f - level).
+    """
 
     def __init__(self, x: Array, y: Array, kernel: Kernel, theta: Array) -> None:
         self.kernel, self.theta, self.z = kernel, theta, np.ascontiguousarray(embed(x, theta)[0])
@@ -173,7 +178,7 @@ class Process:
         f = self.level + k @ self.alpha
         mean, dy_df = unbend(f, self.theta[-1])
         std = jacobian = None
-        if with_std:  # bending makes the interval lopsided: take its longer side
+        if with_std:  # bending makes the interval of two standard deviations lopsided: take its longer side
             reach = np.copysign(2 * self.sigma * self.spread(k), self.theta[-1])
             std = np.abs(unbend(f + reach, self.theta[-1])[0] - mean) / 2
         if with_jacobian:
@@ -242,22 +247,25 @@ def add_prior(x: Array, y: Array, kernel: Kernel, bent: bool) -> Callable[[Array
     n, d = x.shape
     counts = [d, d, 1, 1]  # log lengths, bends of x, log noise, bend of y
     centre, width = np.repeat([log_diagonal(x) + 0.5, 0, 0, 0], counts), np.repeat([1.7, 0.7, np.inf, 1.5], counts)
-    clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10  # a bend would put its pole on such a plateau
+    # An output with a tenth of its runs at one extreme is clipped, and a bend would put its pole on that plateau.
+    clipped = max(np.sum(y == 0), np.sum(y == 1)) > 1 + n / 10
     free = np.repeat([True, bent, True, bent and y.shape[1] == 1 and not clipped], counts) & y.any()
 
     def objective(theta: Array) -> tuple[float, Array, Array]:
         loss, gradient, hessian = restricted_likelihood(x, y, kernel, theta)
         tails, noise = 1 + ((theta - centre) / width) ** 2 / 4, np.exp(theta[-2])
         precision = 1 / (width**2 * tails)
-        loss += 2 * np.log(tails).sum() + 0.1 * np.log(noise + EPS * n)
+        loss += 2 * np.log(tails).sum() + 0.1 * np.log(noise + EPS * n)  # the lean ends where rounding takes over
         gradient += precision * (theta - centre)
         gradient[-2] += 0.1 * noise / (noise + EPS * n)
+        # A hyperparameter that may not move has no gradient; 0.01 keeps the Hessian invertible.
         return loss, gradient * free, hessian * free * free[:, None] + np.diag(precision + 0.01)
 
     return objective
 
 
 def log_diagonal(x: Array) -> float:
+    """The log of the diagonal of the runs' bounding box, the natural size of a length."""
     return np.log(max(np.sum(np.ptp(x, axis=0) ** 2), 1)) / 2
 
 
@@ -265,13 +273,14 @@ def optimise(x: Array, y: Array, estimate: Estimate) -> Estimate:
     """The most probable hyperparameters near the given ones, by about ten Levenberg-Marquardt steps."""
     n, d = x.shape
     stride = np.repeat([1, 4.5, 1], [2 * d, 1, 1])  # the log noise has much further to go than the others
-    low, high = np.repeat([[-8, -8, -40, -8], [20, 8, 3, 8]], [d, d, 1, 1], axis=1)
+    low, high = np.repeat([[-8, -8, -40, -8], [20, 8, 3, 8]], [d, d, 1, 1], axis=1)  # wide bounds against overflow
     objective, theta = add_prior(x, y, estimate.kernel, estimate.bent), estimate.theta
     loss, gradient, hessian = objective(theta)
     damping, curvature = 1.0, hessian
     for iteration in range(50):
         step = -np.linalg.solve(curvature + np.diag(damping / stride**2), gradient)
-        step = np.clip(theta + step / max(1, np.abs(step / stride).max() / 1.5), low, high) - theta
+        step /= max(1, np.abs(step / stride).max() / 1.5)  # a stride and a half at most
+        step = np.clip(theta + step, low, high) - theta
         promised = -gradient @ step - step @ curvature @ step / 2
         if iteration > 0 and promised < 0.004 * n:  # worth about 0.4% of the error
             break
@@ -294,7 +303,8 @@ def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
     n, d = x.shape
 
     def start(kernel: Kernel, log_length: float) -> Estimate:
-        return Estimate(kernel, np.r_[np.full(d, log_length), np.zeros(d), -9, 0], bent=False)
+        log_noise = -9  # a standard deviation of 1% of f's
+        return Estimate(kernel, np.r_[np.full(d, log_length), np.zeros(d), log_noise, 0], bent=False)
 
     # Bends must earn this much log likelihood. With few runs to spare, the 2d + 2 hyperparameters can fit anything.
     price = 3 * max(1, (2 * d + 2) / max(n - 2 * d - 3, 1))
@@ -317,7 +327,7 @@ def select(x: Array, y: Array, rng: np.random.Generator) -> Estimate:
 
 
 def thin(y: Array) -> Array:
-    """Evenly spaced columns of a curve, enough to choose hyperparameters by."""
+    """At most 32 evenly spaced columns of a curve, enough to choose hyperparameters by."""
     varying = y[:, y.any(axis=0)] if y.any() else y
     return varying[:, :: 1 + varying.shape[1] // 32]
 
@@ -343,7 +353,8 @@ def fit_process(x: Array, y: Array, seed: int | None) -> Process:
     process, ratios = Process(x, y, estimate.kernel, estimate.theta), cross_validate(x, y, estimate)
     size = np.linalg.norm(ratios) + TINY
     widening = np.clip(size, 1, 10)  # capped, since a fold whose y is constant predicts no error at all
-    widening *= stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96  # the ratios rest on the few largest errors
+    # The few largest errors decide the ratios, so the interval is Student's, with about √n degrees of freedom.
+    widening *= stats.t.ppf(0.975, 1 + np.sqrt(len(x))) / 1.96
     process.sigma = widening * np.linalg.norm(process.sigma) * ratios / size
     return process
 
@@ -354,6 +365,11 @@ def principal_axes(curves: Array) -> Array:
     return axes[: np.clip(np.sum(sizes > 1e-3 * sizes[0]), 1, N_SCORES)].T
 
 
+def in_units(values: Array, units: Array) -> Array:
+    """values / units, and 0 in a constant column, whose unit is 0."""
+    return values / np.where(units > 0, units, np.inf)
+
+
 def column_units(values: Array) -> Array:
     """The range of each column. A curve's columns share the widest range, so that its flat tails stay flat."""
     spans = np.ptp(values, axis=0)
@@ -361,7 +377,7 @@ def column_units(values: Array) -> Array:
     if len(spans) <= MAX_VECTOR:
         return spans
     # Quantities in different units may be laid end to end: the range jumps there, and the columns are unrelated.
-    shapes = (values - values.mean(axis=0)) / np.where(spans > 0, spans, np.inf)
+    shapes = in_units(values - values.mean(axis=0), spans)
     shapes /= np.linalg.norm(shapes, axis=0) + TINY
     unrelated = np.abs(np.sum(shapes[:, 1:] * shapes[:, :-1], axis=0)) < 0.99
     jumps = np.maximum(spans[1:], spans[:-1]) > 10 * np.minimum(spans[1:], spans[:-1])
@@ -388,31 +404,32 @@ class Gaps:
             self.size = np.sqrt(np.mean(self.along.sigma.reshape(len(rows), -1) ** 2, axis=0))
 
     def std(self, x: Array) -> Array:
+        """The standard deviation, (n, m), to add in quadrature to that of the process."""
         u = x[:, [self.column]]
         distance = np.abs(u - self.levels).min(axis=1, keepdims=True)
         if self.along is not None:
             spread = self.along.spread(self.along.correlate(embed(u, self.along.theta)[0])[0])
         else:  # too few levels to learn from: away from them, the output may vary as much as it does elsewhere
             spread = np.minimum(4 * distance, 1) if len(self.levels) == 2 else np.ones_like(u)
-        return self.size * spread * (distance > 1e-12)
+        return self.size * spread * (distance > 1e-12)  # at a level, nothing is added
 
 
 def find_gaps(process: Process, x: Array) -> list[Gaps]:
     """Gaps for each input whose few levels are shared, on average, by two or more distinct points."""
     most = min(MAX_LEVELS, max(len(np.unique(x, axis=0)) // 2, 2))
-    levels = [np.unique(column) for column in x.round(13).T]
-    return [Gaps(process, x, j, levels[j]) for j in range(len(levels)) if len(levels[j]) <= most]
+    levels = [np.unique(column) for column in x.round(13).T]  # values that differ by rounding are one level
+    return [Gaps(process, x, column, values) for column, values in enumerate(levels) if len(values) <= most]
 
 
 class Node:
     """The surrogate of one code, in physical units: a process per output, or one for a whole curve."""
 
     def __init__(self, X: Array, Y: Array, x_spans: Array, seed: int | None) -> None:
-        """X is (n, d) and Y is (n, m). An input that never varied is measured against its own size."""
+        """X is (n, d) and Y is (n, m). x_spans are the units of X; an input that never varied takes its own size."""
         sizes = np.abs(X).max(axis=0)
         self.x_low, self.x_unit = X.min(axis=0), np.where(x_spans > 4 * EPS * sizes, x_spans, sizes + (sizes == 0))
         self.y_low, self.y_unit = Y.min(axis=0), column_units(Y)
-        y = (Y - self.y_low) / np.where(self.y_unit > 0, self.y_unit, np.inf)
+        y = in_units(Y - self.y_low, self.y_unit)
         blocks = np.hsplit(y, y.shape[1]) if y.shape[1] <= MAX_VECTOR else [y]
         x = self.scale(X)
         self.processes = [fit_process(x, block, seed) for block in blocks]
@@ -442,8 +459,9 @@ class Node:
 def in_chunks(
     work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...], draws: int = 1
 ) -> list[Array]:
-    """work(X) as arrays (n, *shape), a few rows at a time so that arrays of the given width stay in cache."""
-    rows, results = max(2**16 // width, 256 // draws), list[Array]()
+    """work(X) as arrays (n, *shape), a few rows at a time. Each row of X becomes `draws` rows of that width."""
+    rows = max(2**17 // width, 256) // draws  # a megabyte stays in cache, but BLAS needs some rows to gain speed
+    results: list[Array] = []
     for start in range(0, max(len(X), 1), rows):
         parts = work(X[start : start + rows])
         results = results or [np.empty((len(X), *shape)) for _ in parts]
@@ -601,6 +619,7 @@ class Candidates:
         self.points, self.gaps = points, cdist(points, tried).min(axis=1)
 
     def new(self) -> NDArray[np.bool_]:
+        """Which points differ from all those tried by more than rounding."""
         return self.gaps > 1e-9
 
     def add(self, i: int) -> None:
@@ -673,7 +692,7 @@ def draw_cloud(d: int, rng: np.random.Generator) -> tuple[Array, Array]:
     crowds the edges, and importance weights undo the bias.
     """
     u = stats.qmc.Sobol(d, seed=rng).random(2 * N_CANDIDATES)
-    edgy = slice(N_CANDIDATES // 2, 3 * N_CANDIDATES // 2)
+    edgy = slice(N_CANDIDATES // 2, 3 * N_CANDIDATES // 2)  # half of the candidates, and half of the rest
     u[edgy] = np.sin(np.pi / 2 * u[edgy]) ** 2
     u = 1e-4 + (1 - 2e-4) * u  # stay out of the far tails of unbounded inputs
     return u, 1 / (1 + np.prod(1 / (np.pi * np.sqrt(u * (1 - u))), axis=1))
@@ -712,7 +731,7 @@ class NestedGP:
         self._output = list(self._wiring)[-1]
         self._shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, ())  # of one run's value, by name
         self._curves: dict[str, tuple[Array, Array]] = {}  # scores = (curve - centre) @ projection
-        self._fitted_to: dict[str, list[int]] = {}
+        self._fitted_to: dict[str, list[int]] = {}  # how many runs a node and the curves that it reads had then
         self.nodes_: dict[str, Node] = {}
         self.runs_: dict[str, Runs] = {}
         self.failed_: dict[str, Arguments] = {}
@@ -772,7 +791,7 @@ class NestedGP:
         self._refit()
         columns = sum(len(node.processes) for node in self.nodes_.values())
         draws = stats.qmc.MultivariateNormalQMC(np.zeros(columns), seed=self.seed).random(64)
-        draws = np.vstack([draws, -draws])
+        draws = np.vstack([draws, -draws])  # mirrored, so that linear effects leave the mean alone
         return Posterior(*self._evaluate(lambda v: monte_carlo(self.nodes_, self._wiring, v, draws), X, len(draws)))
 
     def ask(self, n: int, strategy: str = "best") -> dict[str, Arguments]:
@@ -799,8 +818,8 @@ class NestedGP:
     def enrich(self, budget: float, strategy: str = "best") -> Self:
         """Run the codes where they help most, at a further cost of at most `budget`.
 
-        "best" runs one code at a time, "chained" the whole network at one point, and "clustering" each code
-        where it has the widest gap. The model is refitted whenever a code's runs have grown by a quarter.
+        "best" picks a code and a point at a time, "chained" a point for the whole network, and "clustering" each
+        code's widest gap. Picks are run in batches, each ending in a refit once a code's runs grow by a quarter.
         """
         if not isinstance(budget, Real) or not 0 <= float(budget) < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
@@ -864,8 +883,8 @@ class NestedGP:
             arguments, values = self.runs_[name]
             if name != self._output and _columns(values).shape[1] > MAX_VECTOR:
                 units = column_units(values)
-                units[units == 0] = np.inf
-                self._curves[name] = values.mean(axis=0), principal_axes(values / units) / units[:, None]
+                axes = principal_axes(in_units(values, units))
+                self._curves[name] = values.mean(axis=0), in_units(axes, units[:, None])
             spans = []
             for source, argument in zip(sources, arguments, strict=True):
                 span = np.ptp(self._reduce(source, argument), axis=0)  # a curve's minor scores should stay minor
@@ -891,7 +910,7 @@ class NestedGP:
     def _evaluate(self, work: Callable[..., tuple[Array, ...]], X: ArrayLike, draws: int = 1) -> list[Array]:
         self._refit()
         X, shape = _read_points(X, len(self._names), self._names), self._shapes[self._output]
-        width = draws * (max(map(self._count, self._wiring)) + 4 * sum(shape))
+        width = max(map(self._count, self._wiring)) + 4 * sum(shape)  # the kernel, and a few copies of the output
         return in_chunks(lambda rows: work(self._by_name(rows)), X, width, shape, draws)
 
     # Choosing runs
@@ -918,7 +937,8 @@ class NestedGP:
         viable = np.ones(len(u), dtype=bool)  # a point nearer to a failure than to a finished run is given up
         for name, arguments in self.failed_.items():
             viable &= cdist(x[name], locate(name, arguments)).min(axis=1) >= cdist(x[name], ran[name]).min(axis=1)
-        cloud, count = {name: value[viable] for name, value in cloud.items()}, viable[:N_CANDIDATES].sum()
+        cloud = {name: value[viable] for name, value in cloud.items()}
+        count = viable[:N_CANDIDATES].sum()  # the candidates are the first rows of the cloud
         candidates = {name: Candidates(x[name][viable][:count], ran[name]) for name in names if count}
         if strategy == "clustering":
             return cloud, clustering(candidates)
@@ -926,7 +946,7 @@ class NestedGP:
         # Each process's share of the variance at each point. A final vector has a process per output.
         units, reductions = self.nodes_[self._output].y_unit, {}
         for name in candidates:
-            shares, node = (effects[name] / np.where(units > 0, units, np.inf)[:, None]) ** 2, self.nodes_[name]
+            shares, node = in_units(effects[name], units[:, None]) ** 2, self.nodes_[name]
             shares = shares[:, :, 0] if name == self._output and len(node.processes) > 1 else shares.sum(axis=1)
             shares = (shares + TINY) * weights[:, None]  # with nothing to learn, still spread the runs out
             reductions[name] = VarianceReduction(node, x[name][viable], shares[viable], candidates[name])
@@ -940,7 +960,7 @@ class NestedGP:
         node = Node(self._features(name, arguments), recorded, self.nodes_[name].x_unit, self.seed)
         curves, std, _ = node.predict(features(values, self._wiring[name]), with_std=True)
         if strategy != "chained":  # a smeared shock would teach the next code's GP nonsense, so pass on a real one
-            blurred = np.mean(std / np.where(node.y_unit > 0, node.y_unit, np.inf), axis=1) > 0.02
+            blurred = np.mean(in_units(std, node.y_unit), axis=1) > 0.02  # unsure of it by 2% of its range
             curves[blurred] = recorded[cdist(values[name][blurred], self._reduce(name, recorded)).argmin(axis=1)]
         return curves
 
