@@ -30,6 +30,7 @@ Numerische Mathematik 141(3), 2019.
 
 import logging
 import math
+import statistics
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -51,7 +52,7 @@ Run = Callable[[list[Array]], list[Array]]  # blocks of points (..., d) -> their
 
 logger = logging.getLogger(__name__)
 
-TINY = 1e-300
+TINY = 1e-300  # added where a zero would be divided by, or have its logarithm taken
 MAX_DEGREE = 100
 MAX_NUMBERS = 10**8  # the most coordinates, runs times d, in the points that are asked for at once
 
@@ -69,8 +70,8 @@ class SobolIndices(NamedTuple):
 # The leaves: orthonormal polynomials and well-chosen points
 
 # Every law is held as its quantiles at these normal scores, where the trapezoid rule converges geometrically.
-SCORES = np.linspace(-12, 12, 1537)
-MASS = np.exp(-(SCORES**2) / 2)
+SCORES = np.linspace(-12, 12, 24 * 64 + 1)
+MASS = np.exp(-(SCORES**2) / 2)  # the probability that each quantile stands for, up to a factor
 REACH = np.abs(SCORES) <= 5.5  # further out, simulators meet unphysical values such as a negative radius
 
 
@@ -147,7 +148,7 @@ class Network(NamedTuple):
 
 
 def evaluate(network: Network, X: Array) -> Array:
-    """The outputs, (n, m), in chunks that fit the processor's cache."""
+    """The outputs, (n, m), in chunks such that a node's products, 2 MB at most, fit the processor's cache."""
     tree, polynomials, cores = network
     d, chunk = len(polynomials), min(4096, 1 + 2**18 // max(map(len, cores)))
     y = np.empty((len(X), cores[-1].shape[1]))
@@ -219,13 +220,16 @@ def well_chosen(values: Array) -> NDArray[np.intp]:
 
 
 def plan(tree: Tree, rank: int, degree: int) -> tuple[list[int], int]:
-    """Each node's rank, and the runs that they cost. A leaf keeps all its polynomials unless reducing it saves runs."""
+    """Each node's rank, and the runs that they cost: P_α M_α for each node that is reduced, with M_α = rank.
+
+    A leaf keeps all its polynomials, unless reducing it saves its parent more runs than it costs.
+    """
     ranks, n_runs = [degree + 1] * tree.count(()), 0
     for node, children in enumerate(tree[len(ranks) :], len(ranks)):
         n_columns = 1 if node == len(tree) - 1 else rank
         for leaf in (child for child in children if not tree[child]):
-            per_function = math.prod(ranks[child] for child in children if child != leaf) * n_columns
-            if (degree + 1 - rank) * per_function > (degree + 1) * rank:
+            runs_per_function = math.prod(ranks[child] for child in children if child != leaf) * n_columns
+            if (degree + 1 - rank) * runs_per_function > (degree + 1) * rank:
                 ranks[leaf] = rank
                 n_runs += (degree + 1) * rank
         size = math.prod(ranks[child] for child in children)
@@ -294,8 +298,8 @@ def with_constants(network: Network) -> list[Array]:
 def partial_variances(tree: Tree, cores: list[Array]) -> Array:
     """Each input's first-order and total variance, (2, d), for one output's cores from `with_constants`.
 
-    Going down, y = Σ_k u_k(x_α) v_k(x_{α^c}) at each node. It is handed the mean of v beside a matrix S such that
-    S Sᵀ is the mean of v vᵀ.
+    At each node, y = Σ_k u_k(x_α) v_k(x_{α^c}). Going down, a node is handed the mean of v as a first column, beside
+    a matrix S such that S Sᵀ is the mean of v vᵀ.
     """
     above = {len(tree) - 1: np.ones((1, 2))}
     variances = np.empty((2, tree.count(())))
@@ -315,7 +319,10 @@ def partial_variances(tree: Tree, cores: list[Array]) -> Array:
 #
 # A node keeps r values of x_α, its rows, and its samples of x_{α^c}, its columns. Rows come from the grid of the
 # children's rows, as above. When columns come likewise from the siblings' rows and the parent's columns, neighbours
-# share their runs, and a single new run, a probe, tells whether a node lacks a function.
+# share their runs, and a single new run, a probe, tells whether a node lacks a function. Where the network errs
+# though no probe says so, a search shares the error at one validation point among the nodes, as their blame.
+#
+# From here on, the round factors are margins found by experiment, not part of the mathematics.
 
 
 @dataclass(eq=False)
@@ -340,6 +347,8 @@ class Node:
     W: Array = field(init=False)
     U: Array = field(init=False)
     projector: Array = field(init=False)  # from values on the rows to coefficients on U
+    degree_gain: float = 0.0  # at a leaf: the error that one more degree should remove,
+    stable: bool = True  # and whether it can bear one, which under long tails it soon cannot
 
     # Found by `probe` and `assign_blame`
     probed: tuple[int, ...] = ()  # the sizes of the node and its parent at the time
@@ -367,7 +376,7 @@ def candidates(node: Node, depth: int) -> Array:
 
 
 def candidate_weights(node: Node, depth: int) -> Array:
-    """Their weights."""
+    """The weights of the candidates at that depth."""
     if depth == 2 and node.children:
         return weights(factor for child in node.children for factor in child.factors)
     return weights(node.factors if depth else [node.projector])
@@ -380,8 +389,9 @@ def unused(points: Array, used: Array, mask: Mask) -> list[int]:
 
 
 def divide(B: Array, A: Array) -> Array:
-    """B A⁻¹, by least squares."""
-    return np.linalg.lstsq(A.T, B.T, rcond=1e-15)[0].T
+    """B A⁻¹, by least squares, for A square or wide. On such small matrices, `lstsq` is mostly overhead."""
+    solution: Array = linalg.lapack.dgelss(A.T, B.T, cond=1e-15)[1]
+    return solution[: len(A)].T
 
 
 def tabulate(run: Run, nodes: list[Node]) -> None:
@@ -399,6 +409,15 @@ def residual(node: Node) -> Array:
     return weights(node.factors)[:, None] * (node.Z - divide(node.Z, node.A) @ node.A)
 
 
+def next_coefficient(leaf: Node) -> float:
+    """Twice, for safety, the first polynomial coefficient that a leaf lacks, extrapolated from its last ones."""
+    W = leaf.W.reshape(len(leaf.W), len(leaf.columns), -1) * leaf.column_weights[:, None]
+    c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + TINY).tolist()
+    by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]  # a steeper fall may be chance
+    by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 3 else 0  # in an odd or even function, every other one is small
+    return 2 * max(by_one, min(by_two, 10 * c[-1]))  # but a last one that vanishes marks a polynomial
+
+
 def update(run: Run, nodes: list[Node]) -> None:
     """Find again, from the leaves to the root, the principal subspaces that the last additions have changed."""
     grown = []
@@ -409,7 +428,7 @@ def update(run: Run, nodes: list[Node]) -> None:
             grown.append(node)
             if not node.children:
                 node.polynomials, projector = leaf_space(node.law, node.points)
-                node.factors = [projector]
+                node.factors, node.stable = [projector], bool(np.abs(projector).max() < 10)
     tabulate(run, grown)
     changed = set(grown)
     for node in nodes:
@@ -419,6 +438,8 @@ def update(run: Run, nodes: list[Node]) -> None:
             node.W = kron_dot(node.factors, node.Z)
             node.U = principal_subspace(node.W, len(node.rows))
             node.projector = divide(node.U.T @ node.W, node.A).clip(-1e30, 1e30)  # a deep tree of rank 1 can overflow
+            if not node.children:
+                node.degree_gain = next_coefficient(node)
 
 
 def new_column(node: Node, parent: Node) -> tuple[Array, float] | None:
@@ -458,15 +479,6 @@ def probe(run: Run, nodes: list[Node], rng: np.random.Generator) -> None:
             node.gain, node.wanted = gain, column
 
 
-def next_coefficient(leaf: Node) -> float:
-    """The size of the first polynomial coefficient that a leaf lacks, extrapolated from its last ones."""
-    W = leaf.W.reshape(len(leaf.W), len(leaf.columns), -1) * leaf.column_weights[:, None]
-    c = (np.sqrt(np.sum(W**2, axis=(1, 2)) / len(leaf.columns)) + TINY).tolist()
-    by_one = c[-1] * min(max(c[-1] / c[-2], 0.03), 1) if len(c) > 2 else c[-1]
-    by_two = c[-2] * min(c[-2] / c[-4], 1) if len(c) > 3 else 0  # in an odd or even function, every other one is small
-    return 2 * max(by_one, min(by_two, 10 * c[-1]))  # but a last one that vanishes marks a polynomial
-
-
 def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) -> None:
     """Give each node the column that it wants, and as a row the grid point where it then errs the most.
 
@@ -489,14 +501,37 @@ def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) ->
 
 def assign_blame(run: Run, nodes: list[Node], x: Array, level: float) -> None:
     """Share the error at x among the nodes, and make x the suspect of those whose subtree errs by over the level."""
-    y, *blocks = run([x[None], *(cross(node.mask, node.rows, x[None])[:, 0] for node in nodes[:-1])])
-    values, errors = dict[Node, Array](), dict[Node, Array]()
-    for node, block in zip(nodes[:-1], blocks, strict=True):
+    values = dict[Node, Array]()  # of each node's functions, at x
+    for node in nodes[:-1]:
         factors = [values[child] for child in node.children] or [node.polynomials(x[node.mask])]
         values[node] = reduce(np.outer, factors).ravel() @ node.U
-        errors[node] = y - values[node] @ node.projector @ block  # if only the inputs under it were approximated
-        node.blame = float(np.linalg.norm(errors[node] - sum(errors[child] for child in node.children)))
+    errors: dict[Node, Array] = dict.fromkeys(nodes, np.zeros(1))  # if only the inputs under a node were approximated
+
+    def measure(group: list[Node]) -> None:
+        y, *blocks = run([x[None], *(cross(node.mask, node.rows, x[None])[:, 0] for node in group)])
+        for node, block in zip(group, blocks, strict=True):
+            errors[node] = y - values[node] @ node.projector @ block
+
+    def own_part(node: Node) -> float:
+        return float(np.linalg.norm(errors[node] - sum(errors[child] for child in node.children)))
+
+    # Each row costs a run, so a leaf is measured only if its parent has an error that the inner nodes leave open.
+    measure([node for node in nodes[:-1] if node.children])
+    parents = [node for node in nodes if node is nodes[-1] or own_part(node) > level]
+    measure([child for parent in parents for child in parent.children if not child.children])
+    for node in nodes[:-1]:
+        node.blame = own_part(node)
         node.suspect, node.probed = (x, ()) if np.linalg.norm(errors[node]) > level else (None, node.probed)
+
+
+def pass_blame_up(nodes: list[Node], enlarged: list[Node]) -> None:
+    """Blame the parent of each inner node that took its suspect as a column, which spares a search for each ancestor.
+
+    While the child lacked a function, the parent could not show that it lacks it too.
+    """
+    blames = {node: node.blame for node in enlarged if node.children and node.wanted and node.wanted[0] is node.suspect}
+    for parent in nodes:
+        parent.blame = max([parent.blame, *(blames[child] for child in parent.children if child in blames)])
 
 
 # Beyond the slides: the tree from the function
@@ -555,7 +590,7 @@ class Validation:
         """Bring the number of points up to n."""
         if n >= len(self.X) + 1:
             z = self.rng.standard_normal((int(n) - len(self.X), len(self.laws)))
-            width = 1 + 0.6 / math.sqrt(len(self.laws))
+            width = 1 + 0.6 / math.sqrt(len(self.laws))  # such that the weights are about as uneven at any d
             X = np.vstack([self.X, from_scores(self.laws, width * z)])
             self.X, self.y = X, self.simulator([X])[0]
             self.weights = np.append(self.weights, np.exp((1 - width**2) * np.sum(z**2 - 1, axis=1) / 2))
@@ -576,7 +611,7 @@ class Validation:
         return self.X[self.taken[-1]]
 
     def spread(self) -> Array:
-        """The unit of each output's error: its standard deviation, or its size if it is constant."""
+        """The unit of each output's error: its standard deviation, or its size if it is constant to rounding."""
         size = np.where(self.y.any(axis=0), np.abs(self.y).max(axis=0), 1)
         y, shares = self.y / size, self.weights / self.weights.sum()
         std = np.sqrt(shares @ (y - shares @ y) ** 2 * len(y) / (len(y) - 1))
@@ -608,7 +643,7 @@ class Growth:
         self.validation.renew()
         self.units = self.validation.spread() * math.sqrt(self.validation.y.shape[1])
         sizes = np.linalg.norm(self.validation.y / self.units, axis=1)
-        self.rounding = 1e-15 * sizes.max()
+        self.rounding = 1e-15 * sizes.max()  # no gain below this is real
         # Every node starts from one point: near the centre, but not at it, where odd functions vanish.
         self.anchor = from_scores(laws, self.rng.uniform(-0.25, 0.25, (1, len(laws))))[0]
         if np.linalg.norm(self.run([self.anchor[None]])[0]) < 0.3 * np.median(sizes):  # too small to divide by
@@ -634,7 +669,8 @@ class Growth:
         """Look for a better tree, once, when the d²/2 runs that it takes are few beside what the ranks are costing."""
         d, simulator = len(self.leaves), self.simulator
         rank = max(len(node.rows) for node in self.nodes[d:])
-        if self.tree_is_final or d * d / 2 > min(d * rank**3 / 3, len(simulator.used) / 2, simulator.left / 4):
+        cost_of_ranks = d * rank**3
+        if self.tree_is_final or d * d / 2 > min(cost_of_ranks / 3, len(simulator.used) / 2, simulator.left / 4):
             return False
         self.tree_is_final = True
         H = interactions(self.run, self.anchor, np.array([leaf.points[1] for leaf in self.leaves]))
@@ -659,15 +695,19 @@ class Growth:
         gains = [node.gain * (len(node.rows) < len(node.grid)) for node in self.nodes]
         allowed = [len(node.rows) < self.max_rank for node in self.nodes]
         for leaf in self.leaves:
-            unexplained = leaf.blame / 3 if failure is not None and leaf.blame > 30 * leaf.gain else 0  # by the probe
-            gains.append(max(next_coefficient(leaf), unexplained))
-            stable = np.abs(leaf.factors[0]).max() < 10  # long tails cannot bear a high degree
-            allowed.append(bool(stable) and len(leaf.points) <= self.max_degree)
-        floor = max(self.rounding, np.where(allowed, 0, gains).max() / 10)  # beside what a limit forbids, less is vain
+            # A leaf's blame that is far above what its probe finds is not for lack of rank, but of degree.
+            unexplained = leaf.blame / 3 if failure is not None and leaf.blame > 30 * leaf.gain else 0
+            gains.append(max(leaf.degree_gain, unexplained))
+            allowed.append(leaf.stable and len(leaf.points) <= self.max_degree)
+        # A gain that a limit forbids stays in the error, so one far smaller would not be noticed.
+        floor = max(self.rounding, np.where(allowed, 0, gains).max() / 10)
         return np.where(allowed & (np.array(gains) > floor), gains, 0)
 
     def enlarge(self, gains: Array, target: float) -> None:
-        """Take the largest gains: not those that together are under the target, nor more than half the runs left."""
+        """Take the largest gains, for at most half the runs left.
+
+        The smallest, which together are under the target, are not needed. Those far below the largest can wait.
+        """
         nodes, left = self.nodes, self.simulator.left
         in_parent = {child: len(p.grid) // len(child.rows) * len(p.columns) for p in nodes for child in p.children}
         costs = [len(node.grid) + in_parent.get(node, 0) for node in nodes] + [len(i.columns) for i in self.leaves]
@@ -676,9 +716,12 @@ class Growth:
         if not (chosen := [k for k in needed[::-1] if costs[k] <= left]):
             raise BudgetSpent
         chosen = chosen[: max(1, int(np.sum(np.cumsum(np.take(costs, chosen)) <= left / 2)))]
-        add_functions(self.run, [nodes[k] for k in chosen if k < len(nodes)], gains[chosen[-1]], self.max_rank)
+        enlarged = [nodes[k] for k in chosen if k < len(nodes)]
+        add_functions(self.run, enlarged, gains[chosen[-1]], self.max_rank)
+        pass_blame_up(nodes, enlarged)
         for leaf in (self.leaves[k - len(nodes)] for k in chosen if k >= len(nodes)):
             leaf.points = add_leja_point(leaf.law, leaf.points)
+        update(self.run, nodes)
 
 
 def stalled(history: list[tuple[int, float]], goal: float, d: int, budget: float) -> bool:
@@ -719,7 +762,8 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str | None]:
                 history.clear()
                 continue
 
-            # Find what it lacks. A search from the worst validation point costs a run for every row of every node.
+            # Find what it lacks. A search from the worst validation point costs up to a run for every row of every
+            # node: the larger that share of the runs, the further the probes must fall short of the error to call it.
             gains = growth.gains()
             foreseen, search_share = math.hypot(*gains), sum(len(node.rows) for node in growth.nodes) / n_runs
             if foreseen <= target and error <= goal:
@@ -730,12 +774,13 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str | None]:
                 level = max(2 * target / math.sqrt(n_nodes), 0.1 * min(error, 1) / n_nodes)
                 gains = growth.gains(validation.take(errors), level)
 
-            # Add it.
-            if math.hypot(*gains) > target:
+            # Add it, in as many steps as it takes for a new measurement to be worth its time: 3% more runs.
+            target, idle_rounds = (target, 0) if math.hypot(*gains) > target else (target / 2, idle_rounds + 1)
+            while not idle_rounds and math.hypot(*gains) > target:
                 growth.enlarge(gains, target)
-                idle_rounds = 0
-            else:
-                target, idle_rounds = target / 2, idle_rounds + 1
+                if len(simulator.used) - n_runs > 0.03 * min(n_runs, simulator.left):
+                    break
+                gains = growth.gains()
         return best, "nothing more helps, as happens with a limit on rank or degree, rounding errors or a jump"
     return best, f"the budget of {simulator.budget} runs allows no better"
 
@@ -759,7 +804,7 @@ class Runs:
         self.y: Array = np.empty(0)
 
     def keys(self, X: Array) -> list[int]:
-        """A 64-bit hash of each rounded point."""
+        """A 64-bit hash of each rounded point: its dot product with the salt, which wraps around."""
         return (np.rint((X - self.centre) / self.step).clip(-1e18, 1e18).astype(np.int64) @ self.salt).tolist()
 
     def add(self, X: Array, y: Array) -> None:
@@ -768,6 +813,18 @@ class Runs:
         rows, n = list(new.values()), len(self.index)
         X_all, y_all = [*self.X, X[rows]], np.concatenate([self.y, y[rows]]) if n else y[rows]
         self.X, self.y, self.index = X_all, y_all, self.index | dict(zip(new, range(n, n + len(new)), strict=True))
+
+
+def as_outputs(result: Any) -> Array:
+    """A function's result, with NaN for what is not a number or a full row, so that one failure spoils no other run."""
+    with suppress(TypeError, ValueError):
+        y: Any = np.ma.asarray(result)
+        return np.asarray(y if y.dtype.kind == "c" else y.astype(float).filled(np.nan))
+    if not isinstance(result, list | tuple) and (result := np.asarray(result)).ndim == 0:
+        return np.array(np.nan)
+    rows = [as_outputs(row) for row in result]
+    shape = statistics.mode([row.shape for row in rows if np.isfinite(row).any()] or [()])
+    return np.array([row if row.shape == shape else np.full(shape, np.nan) for row in rows])
 
 
 class Simulator:
@@ -800,20 +857,23 @@ class Simulator:
         """Run the function, and record what succeeded before reporting what did not."""
         if self.function is None:
             raise ValueError("more runs are needed, but the model has no function: set model.function")
-        y: Any = np.ma.asarray(self.function(X.copy()))
+        y = as_outputs(self.function(X.copy()))
         shape = (len(X), *(self.runs.y.shape[1:] if self.runs.index else y.shape[1:2]))
+        if y.shape == (len(X),) and np.isnan(y).all():  # every point failed, so nothing shows m
+            y = np.full(shape, np.nan)
         if not 0 < y.size == math.prod(shape) or (len(X) > 1 and len(y) != len(X)) or y.dtype.kind == "c":
             raise ValueError(
-                f"the function returned {y.dtype} of shape {y.shape} for {len(X)} points: "
+                f"the function's result for {len(X)} points reads as {y.dtype} of shape {y.shape}: "
                 "it must return real numbers, of shape (n,) or (n, m), with the same m in every run"
             )
-        values = y.astype(float).filled(np.nan).reshape(shape)
+        values = y.reshape(shape)
         finite = np.isfinite(values).reshape(len(X), -1).all(axis=1)
         self.runs.add(X[finite], values[finite])
         if not finite.all():
             raise ValueError(
-                f"the function returned NaN or inf at {np.sum(~finite)} of {len(X)} points, such as "
-                f"{X[~finite][0].tolist()}. The finite runs are kept: mend the function or inputs, and fit again"
+                f"the function returned NaN or inf at {np.sum(~finite)} of {len(X)} points (or no full row of "
+                f"numbers), such as {X[~finite][0].tolist()}. The finite runs are kept: mend the function or inputs, "
+                "and fit again"
             )
 
 
@@ -832,11 +892,14 @@ class TBCF:
         function: Callable[[Array], ArrayLike] | None,
         inputs: Inputs,
         runs: tuple[ArrayLike, ArrayLike] | None = None,
-        seed: int = 0,
+        seed: int | None = 0,
     ) -> None:
         if function is not None and not callable(function):
             raise ValueError(f"function must be callable, not a {type(function).__name__}")
-        self.function, self.seed = function, seed
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise ValueError(f"seed must be None or an integer, zero or more, not {seed!r}")
+        self.function = function
+        self.seed = int(np.random.default_rng().integers(2**32)) if seed is None else seed  # the same in every fit
         self._names, laws = _read_inputs(inputs)
         self._laws = [quantiles(law) for law in laws]
         for name, x in zip(self._names or range(len(laws)), self._laws, strict=True):
@@ -870,6 +933,7 @@ class TBCF:
         laws, d = self._laws, len(self._laws)
         nodes = None if tree is None else _read_tree(tree, d, self._names)
         simulator = Simulator(self.function, self._runs, budget or math.inf)
+        # The least network takes d + 1 runs, and validation four more, or a fifth of the budget.
         needed = plan(nodes, rank, degree)[1] if nodes and rank and degree else max(d + 5, math.ceil(1.25 * (d + 1)))
         if needed > simulator.budget:
             raise ValueError(f"budget={budget} is too small: the least that these settings take is {needed} runs")
@@ -883,9 +947,13 @@ class TBCF:
         except BudgetSpent:
             raise ValueError(f"budget={budget} is too small: it includes {self.n_runs_} earlier runs") from None
         network, obstacle = grow(growth, tol)
+        networks = [network]
         if obstacle:
             growth.validation.confirm()
-        self._network, self.error_ = network, math.hypot(*growth.validation.errors(network))
+            if self._network and not (nodes or rank or degree):  # a refit may be stopped before it has caught up
+                networks.append(self._network)
+        errors = [math.hypot(*growth.validation.errors(network)) for network in networks]
+        self._network, self.error_ = networks[np.argmin(errors)], min(errors)
         if self.error_ > tol:
             warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {obstacle}", stacklevel=2)
         return self

@@ -253,6 +253,14 @@ def test_many_weak_even_inputs_take_few_runs():
     assert error(model, function, [UNIT] * 40) < 2e-3 and model.n_runs_ < 60 * 40
 
 
+def test_a_function_that_a_whole_branch_lacks_takes_no_search_per_node():
+    def griewank(X):
+        return np.sum(X**2, axis=1) / 10 - np.prod(np.cos(2 * X / np.sqrt(np.arange(1, 101))), axis=1)
+
+    model = TBCF(griewank, [UNIT] * 100).fit(tol=1e-3)
+    assert error(model, griewank, [UNIT] * 100) < 1e-3 and model.n_runs_ < 45 * 100
+
+
 def test_a_tree_may_be_deeper_than_the_recursion_limit():
     model = TBCF(lambda X: X.prod(axis=1), [stats.uniform(0.99, 0.02)] * 1100).fit(tree=linear(1100), rank=1, degree=1)
     assert pickle.loads(pickle.dumps(model)).moments().mean == pytest.approx(1)
@@ -354,11 +362,36 @@ def test_the_finite_rows_of_a_batch_are_kept():
     assert len(simulator.batches[0]) == 1
 
 
+@pytest.mark.parametrize("failed", [np.nan, None, pd.NA, "diverged", OSError(), [1.0, pd.NA], [1.0], []])
+@pytest.mark.parametrize("container", [list, pd.Series])
+def test_however_a_point_fails_the_others_are_kept(failed, container):
+    model = TBCF(lambda X: container([failed, *(2 * X[1:]).tolist()]), [UNIT] * 2)
+    for n in 20, 1:
+        with pytest.raises(ValueError, match=f"NaN or inf at 1 of {n} " if n > 1 else "the function"):
+            model.fit()
+        np.testing.assert_array_equal(model.runs_[1], 2 * model.runs_[0])
+        assert model.n_runs_ == 19
+
+
+def test_a_refit_that_the_budget_stops_early_is_no_worse():
+    model = TBCF(borehole, BOREHOLE).fit(tol=1e-3)
+    before = error(model, borehole, BOREHOLE)
+    with pytest.warns(UserWarning, match="budget"):
+        model.fit(tol=1e-8, budget=model.n_runs_ + 10)
+    assert error(model, borehole, BOREHOLE) <= before
+
+
 def test_a_tighter_tolerance_builds_on_the_runs_made():
     simulator = Recorder(borehole)
     model = TBCF(simulator, BOREHOLE).fit(tol=1e-3).fit(tol=1e-7)
     assert len(set(simulator.points)) == len(simulator.points) == model.n_runs_
     assert model.n_runs_ < 1.4 * TBCF(borehole, BOREHOLE).fit(tol=1e-7).n_runs_
+
+
+def test_a_refit_finds_its_runs_even_without_a_seed():
+    model = TBCF(lambda X: X[:, 0], [UNIT] * 2, seed=None).fit()
+    model.function = pytest.fail
+    model.fit()
 
 
 def test_runs_survive_a_csv_file_in_any_order_and_with_repeats(tmp_path):
@@ -447,6 +480,8 @@ def test_other_mistakes_are_named():
         TBCF(ishigami, ISHIGAMI, runs=(draw(ISHIGAMI, 50), np.zeros(50))).fit(budget=40)
     with pytest.raises(ValueError, match="too narrow"):
         TBCF(ishigami, [(1e16, 1e16 + 2)])
+    with pytest.raises(ValueError, match="seed must"):
+        TBCF(ishigami, ISHIGAMI, seed=1.5)
     with pytest.raises(ValueError, match="callable"):
         TBCF(ISHIGAMI, ishigami)
 
