@@ -394,14 +394,18 @@ class Gaps:
 
     def __init__(self, process: Process, x: Array, column: int, levels: Array) -> None:
         self.column, self.levels, self.along = column, levels, None
+        if len(levels) < MIN_RUNS:
+            self.size = process.predict(x)[0].std(axis=0)
+            return
         rows = x[:: 1 + len(x) // 8]
         lines = np.tile(rows, (len(levels), 1))  # through a few of the runs, at every level
         lines[:, column] = np.repeat(levels, len(rows))
         profiles = process.predict(lines)[0].reshape(len(levels), -1)
-        self.size = process.predict(x)[0].std(axis=0)
-        if len(levels) >= MIN_RUNS:
+        if len(levels) > 5:
             self.along = fit_process(levels[:, None], profiles - profiles.min(axis=0), seed=0)
-            self.size = np.sqrt(np.mean(self.along.sigma.reshape(len(rows), -1) ** 2, axis=0))
+        else:  # too few to choose hyperparameters by: take a length of 1/e of the range, and no bends or noise
+            self.along = Process(levels[:, None], profiles, matern52, np.array([-1, 0, -np.inf, 0]))
+        self.size = np.sqrt(np.mean(self.along.sigma.reshape(len(rows), -1) ** 2, axis=0))
 
     def std(self, x: Array) -> Array:
         """The standard deviation, (n, m), to add in quadrature to that of the process."""
@@ -409,7 +413,7 @@ class Gaps:
         distance = np.abs(u - self.levels).min(axis=1, keepdims=True)
         if self.along is not None:
             spread = self.along.spread(self.along.correlate(embed(u, self.along.theta)[0])[0])
-        else:  # too few levels to learn from: away from them, the output may vary as much as it does elsewhere
+        else:  # away from one or two levels, the output may vary as much as it does elsewhere
             spread = np.minimum(4 * distance, 1) if len(self.levels) == 2 else np.ones_like(u)
         return self.size * spread * (distance > 1e-12)  # at a level, nothing is added
 

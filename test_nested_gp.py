@@ -270,6 +270,11 @@ def test_errors_that_two_branches_share_cancel(method):
     assert np.median(std(lambda up, down: up + 2 * down) / std(lambda up, down: up - 2 * down)) < 0.01
 
 
+def test_a_network_fitted_on_a_grid_stays_honest():
+    X = np.dstack(np.meshgrid(*[np.linspace(0, 1, 4)] * 2)).reshape(-1, 2)
+    assert coverage(NestedGP(INPUTS, CODES).fit(X).posterior(TEST), TRUTH) > 0.9
+
+
 def test_a_network_gives_no_rows_for_no_points(model):
     X = np.empty((0, 2))
     assert np.shape([model.predict(X), *model.posterior(X), *model.posterior(X, "monte_carlo")]) == (5, 0)
