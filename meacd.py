@@ -440,7 +440,7 @@ def select_mlp(x: Array, labels: Indices, seed: int, rates: Sequence[float] = LE
 #   search_partition  splits, moves points and merges. A point that no element explains is a *stray*.
 #   overlap           refits each element with more terms, and with points from over its border where they help.
 #   fit_gate          fits a border, of one or more polynomial *faces*, for the *duel* of each pair of elements.
-#                     Elements that join smoothly form a *sheet*.
+#                     Elements that join smoothly form a *sheet*; at a kink the border is a *crease*.
 #   fit_robust        keeps all this only if it beats one polynomial.
 #
 # x is scaled to the data's bounding box and f to a total variance of 1. The thresholds are empirical.
@@ -942,11 +942,41 @@ def fit_border(x: Array, labels: Mask) -> Border:
     return max(borders, key=lambda border: border.evidence)
 
 
+class Crease(NamedTuple):
+    """A border where f is continuous but kinks. Close to the fitted border, it is where the two models meet."""
+
+    border: Border
+    width: float  # of that band, in the values of the faces
+    models: tuple[Expansion, Expansion]
+    direction: Array  # (outputs,): in which the first model exceeds the second on its own side
+
+    def sharpen(self, x: Array, verdict: NDArray[Any]) -> NDArray[Any]:
+        band = np.flatnonzero(np.abs(self.border.faces(x).min(0)) <= self.width)
+        verdict[band] = (self.models[0](x[band]) - self.models[1](x[band])) @ self.direction > 0
+        return verdict
+
+    def __call__(self, x: Array) -> Mask:
+        return self.sharpen(x, self.border(x))
+
+    def probability(self, x: Array) -> Array:
+        return self.sharpen(x, self.border.probability(x))
+
+
+def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Expansion, Expansion]) -> Crease | None:
+    """The crease, if the models' difference sorts the tenth of the points that lie nearest to the border."""
+    distance = np.abs(border.faces(x).min(0))
+    band = np.argsort(distance)[: max(len(x) // 10, 12)]
+    if labels[band].all() or not labels[band].any():
+        return None
+    gaps = np.where(labels[band], 1, -1)[:, None] * (models[0](x[band]) - models[1](x[band]))
+    return Crease(border, distance[band[-1]], models, gaps.mean(0)) if (gaps @ gaps.mean(0) > 0).all() else None
+
+
 class Gate(NamedTuple):
     """A classifier made of a border for each pair of elements (a, b), a > b, true on the side of a."""
 
     n_elements: int
-    borders: dict[tuple[int, int], Border]
+    borders: dict[tuple[int, int], Border | Crease]
 
     def predict(self, x: Array) -> Indices:
         """The element that wins all its duels or, where none does, the likeliest."""
@@ -1005,10 +1035,14 @@ def fit_gate(partition: Partition) -> tuple[Gate, float]:
         p[rows] = np.where(for_A[rows], border.left_out, 1 - border.left_out)
         return border, p
 
-    borders, left_out = {}, {}
+    borders: dict[tuple[int, int], Border | Crease] = {}
+    left_out = {}
     for b, a in itertools.combinations(range(E), 2):
         groups = [(e,) if sheet[a] == sheet[b] else tuple(np.flatnonzero(sheet == sheet[e])) for e in (a, b)]
-        borders[a, b], left_out[a, b] = duel(*groups)
+        border, p = duel(*groups)
+        rows, models = suits[:, a] != suits[:, b], (partition.elements[a].model, partition.elements[b].model)
+        crease = as_crease(border, x[rows], suits[rows, a], models)
+        borders[a, b], left_out[a, b] = (crease, crease.sharpen(x, p.copy())) if crease else (border, p)
     weights = tournament(left_out, E) ** 3  # a soft form of taking the likeliest element
     errors = np.minimum(partition.errors, (np.ptp(partition.data.f, axis=0) ** 2).sum())
     return Gate(E, borders), np.average(errors, axis=1, weights=weights).mean()

@@ -229,7 +229,7 @@ def test_border_matches_rejection_sampling():
         (hyperplane, 2, 500, 2, 0.015),
         (wavy, 2, 500, 2, 0.06),
         (lambda x: 1.0 * (np.abs(x - 0.45).max(1) < 0.3), 3, 800, 2, 0.01),
-        (lambda x: np.abs(np.sin(2 * x[:, 0]) + x[:, 1] - 1.1), 2, 500, 2, 2e-6),
+        (lambda x: np.abs(np.sin(2 * x[:, 0]) + x[:, 1] - 1.1), 2, 500, 2, 1e-12),
         (lambda x: (3.3 * x[:, 0] + x[:, 1]) % 1, 2, 500, 5, 0.02),
         (lambda x: np.sin(x.sum(1) / 3) + (x[:, 1] + x[:, 2] > x[:, 7] + 0.5), 10, 600, 2, 0.01),
         (lambda x: np.sin(3 * x[:, 0] + x[:, 1]) * np.exp(x[:, 1] * x[:, 2]), 3, 300, 1, 1e-8),
