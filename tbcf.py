@@ -288,6 +288,8 @@ def with_constants(network: Network) -> list[Array]:
     """The same function's cores, such that every node's functions are orthonormal and the first of them is 1."""
     cores, changes = [], list[Array]()
     for children, core in zip(network.tree, network.cores, strict=True):
+        if math.prod(len(changes[child]) for child in children) > MAX_NUMBERS / 10:
+            raise ValueError("a node is too wide for moments and indices: use a tree with fewer children per node")
         W = kron_dot([changes[child] for child in children], core) if children else core
         Q, R = np.linalg.qr(W[1:])
         cores.append(linalg.block_diag(1.0, Q))
@@ -366,20 +368,16 @@ def plant(tree: Tree, leaves: list[Node], anchor: Array) -> list[Node]:
     return nodes
 
 
-def candidates(node: Node, depth: int) -> Array:
-    """Values of x_α: at depth 0 the node's rows, at depth 1 its grid, at depth 2 its children's grids combined."""
+def candidates(node: Node, depth: int) -> list[tuple[Mask, Array, Array]]:
+    """Values of x_α: at depth 0 the node's rows, at depth 1 its grid, at depth 2 its children's grids combined.
+
+    They may be too many to list, so they come as the factors of a product grid: (mask, points, projector).
+    """
     if depth == 0:
-        return node.rows
+        return [(node.mask, node.rows, node.projector)]
     if not node.children:
-        return node.points[:, None] * node.mask
-    return product_grid([(child.mask, candidates(child, depth - 1)) for child in node.children])
-
-
-def candidate_weights(node: Node, depth: int) -> Array:
-    """The weights of the candidates at that depth."""
-    if depth == 2 and node.children:
-        return weights(factor for child in node.children for factor in child.factors)
-    return weights(node.factors if depth else [node.projector])
+        return [(node.mask, node.grid, node.factors[0])]
+    return [factor for child in node.children for factor in candidates(child, depth - 1)]
 
 
 def unused(points: Array, used: Array, mask: Mask) -> list[int]:
@@ -424,9 +422,12 @@ def update(run: Run, nodes: list[Node]) -> None:
     for node in nodes:
         size = math.prod(len(child.rows) for child in node.children) if node.children else len(node.points)
         if node.sizes != (sizes := (size, len(node.columns), len(node.rows))):
-            node.sizes, node.grid = sizes, candidates(node, 1)
+            node.sizes = sizes
             grown.append(node)
-            if not node.children:
+            if node.children:
+                node.grid = product_grid([(child.mask, child.rows) for child in node.children])
+            else:
+                node.grid = node.points[:, None] * node.mask
                 node.polynomials, projector = leaf_space(node.law, node.points)
                 node.factors, node.stable = [projector], bool(np.abs(projector).max() < 10)
     tabulate(run, grown)
@@ -446,12 +447,16 @@ def new_column(node: Node, parent: Node) -> tuple[Array, float] | None:
     """A column to probe, and its weight: the suspect, or the newest of those that share most runs with the parent."""
     if node.suspect is not None and unused(node.suspect[None], node.columns, ~node.mask):
         return node.suspect, 1.0
-    siblings = [child for child in parent.children if child is not node]
     for depth in range(3):
-        columns = product_grid([(s.mask, candidates(s, depth)) for s in siblings] + [(~parent.mask, parent.columns)])
-        if fresh := unused(columns, node.columns, ~node.mask):
-            factors = [*(candidate_weights(sibling, depth) for sibling in siblings), parent.column_weights]
-            return columns[fresh[-1]], min(float(reduce(np.outer, factors).flat[fresh[-1]]), 1.0)
+        factors = [factor for child in parent.children if child is not node for factor in candidates(child, depth)]
+        # Of any M + 1 columns one is new, so only that many are listed, from the end of the product grid.
+        ends, n = [(~parent.mask, parent.columns)], math.ceil((len(node.columns) + 1) / len(parent.columns))
+        for mask, points, _ in reversed(factors):
+            ends.insert(0, (mask, points[-n:]))
+            n = math.ceil(n / len(points))
+        if fresh := unused(columns := product_grid(ends), node.columns, ~node.mask):
+            parts = [weights([P])[-len(points) :] for (*_, P), (_, points) in zip(factors, ends, strict=False)]
+            return columns[fresh[-1]], min(float(reduce(np.outer, [*parts, parent.column_weights]).flat[fresh[-1]]), 1)
     return None
 
 
@@ -703,19 +708,33 @@ class Growth:
         floor = max(self.rounding, np.where(allowed, 0, gains).max() / 10)
         return np.where(allowed & (np.array(gains) > floor), gains, 0)
 
-    def enlarge(self, gains: Array, target: float) -> None:
-        """Take the largest gains, for at most half the runs left.
-
-        The smallest, which together are under the target, are not needed. Those far below the largest can wait.
-        """
+    def affordable(self, wanted: Iterable[int]) -> list[int]:
+        """The first of these indices into the gains that cost half the runs left together, or else one that fits."""
         nodes, left = self.nodes, self.simulator.left
-        in_parent = {child: len(p.grid) // len(child.rows) * len(p.columns) for p in nodes for child in p.children}
-        costs = [len(node.grid) + in_parent.get(node, 0) for node in nodes] + [len(i.columns) for i in self.leaves]
-        order = np.argsort(gains, kind="stable")
+        parents = {child: parent for parent in nodes for child in parent.children}
+        sizes = {node: len(node.grid) for node in nodes}  # as they will be: each child's new row multiplies them
+        chosen, spent = list[int](), 0
+        for k in wanted:
+            node = nodes[k % len(nodes)]
+            cost = len(node.grid) if k < len(nodes) else len(node.columns)
+            if parent := parents.get(node) if k < len(nodes) else None:
+                added = sizes[parent] // len(node.rows)
+                cost += added * len(parent.columns)
+            if cost > left:
+                continue
+            if (spent := spent + cost) > left / 2 and chosen:
+                break
+            chosen.append(k)
+            if parent:
+                sizes[parent] += added
+        return chosen
+
+    def enlarge(self, gains: Array, target: float) -> None:
+        """Take the largest gains. Those far below them can wait, and those that together are under the target stay."""
+        nodes, order = self.nodes, np.argsort(gains, kind="stable")
         needed = order[(np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / 30)]
-        if not (chosen := [k for k in needed[::-1] if costs[k] <= left]):
+        if not (chosen := self.affordable(needed[::-1])):
             raise BudgetSpent
-        chosen = chosen[: max(1, int(np.sum(np.cumsum(np.take(costs, chosen)) <= left / 2)))]
         enlarged = [nodes[k] for k in chosen if k < len(nodes)]
         add_functions(self.run, enlarged, gains[chosen[-1]], self.max_rank)
         pass_blame_up(nodes, enlarged)
@@ -741,10 +760,10 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str | None]:
     with a margin: the gains' norm must be under the target, and the validation error under the goal.
     """
     simulator, validation, d, n_nodes = growth.simulator, growth.validation, len(growth.leaves), len(growth.nodes)
-    constant: list[Array] = [*np.ones((n_nodes - 1, 1, 1)), np.median(validation.y, axis=0, keepdims=True)]
+    constant: list[Array] = [*np.ones((n_nodes - 1, 1, 1)), np.mean(validation.y, axis=0, keepdims=True)]
     best = Network(growth.tree, [Polynomials(np.empty(0), np.empty(0))] * d, constant)
     target, goal = 0.5 * tol / math.sqrt(max(1, d / 8)), 0.6 * tol  # many small errors add up to more than their norm
-    best_error, idle_rounds, history = 1.0, 0, []
+    best_error, idle_rounds, history, start = 1.0, 0, [], 0
     with suppress(BudgetSpent):
         while idle_rounds < 5:
             # Measure the network, and keep it if it is the best so far.
@@ -754,12 +773,12 @@ def grow(growth: Growth, tol: float) -> tuple[Network, str | None]:
             error = math.hypot(*errors)
             if error <= best_error or error <= (best_error := math.hypot(*validation.errors(best))):
                 best, best_error = network, error
-            history.append((n_runs, best_error))
+            history.append((n_runs - start, best_error))
             logger.info("%d runs, error %.2g", n_runs, best_error)
             if stalled(history, goal, d, simulator.budget):
                 return best, "it falls too slowly, as it does with noise, a jump or a kink"
             if error > 30 * tol and growth.change_tree(tol):
-                history.clear()
+                history, start = [], len(simulator.used)  # the new tree's pace is judged on its own runs
                 continue
 
             # Find what it lacks. A search from the worst validation point costs up to a run for every row of every

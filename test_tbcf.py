@@ -325,6 +325,13 @@ def test_validation_points_that_the_fit_could_not_mend_still_count(seed):
     assert 0.25 < model.error_ / error(model, function, laws) < 4
 
 
+def test_a_node_with_many_children_grows_no_further_than_the_budget_pays():
+    with pytest.warns(UserWarning, match="budget"):
+        model = TBCF(lambda X: np.exp(X.mean(axis=1)) + X[:, 0] * X[:, 1], [UNIT] * 22)
+        model.fit(tree=tuple(range(22)), budget=400)
+    assert model.n_runs_ > 300 and model.error_ < 0.5
+
+
 def test_a_function_that_is_mostly_zero_does_not_pass_for_constant():
     with pytest.warns(UserWarning, match="above tol"):
         model = TBCF(lambda X: np.maximum(X.sum(axis=1) - 1.5, 0) ** 3, [UNIT] * 3).fit(budget=1500)
@@ -454,6 +461,12 @@ def test_bad_settings_are_refused_before_any_run(how, message):
 def test_a_tree_too_wide_to_hold_is_refused_before_any_run(sizes):
     with pytest.raises(ValueError, match="fewer children"):
         TBCF(pytest.fail, [UNIT] * 30).fit(tree=tuple(range(30)), **sizes)
+
+
+def test_moments_too_large_to_hold_are_refused():
+    model = TBCF(lambda X: X.prod(axis=1), [UNIT] * 40).fit(tree=tuple(range(40)), rank=1, degree=1)
+    with pytest.raises(ValueError, match="fewer children"):
+        model.moments()
 
 
 @pytest.mark.parametrize("law", [stats.cauchy(), stats.t(3), stats.pareto(2.5)])
