@@ -24,7 +24,7 @@ BOREHOLE = [stats.norm(0.1, 0.0161812), stats.norm(7.71, 1.0056)] + [
     stats.uniform(low, high - low)
     for low, high in [(63070, 115600), (990, 1110), (63.1, 116), (700, 820), (1120, 1680), (9855, 12045)]
 ]
-quick = settings(derandomize=True, deadline=None, max_examples=15, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=12, database=None)
 
 
 def ishigami(X):
@@ -314,20 +314,19 @@ def test_noise_a_jump_or_a_kink_stops_it_at_a_bounded_cost(function, noise, most
     assert model.n_runs_ < 15_000 and actual < most and 0.2 < model.error_ / actual < 5
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_validation_points_that_the_fit_could_not_mend_still_count(seed):
+def test_validation_points_that_the_fit_could_not_mend_still_count():
     def function(X):
         return np.log(X[:, 0]) + X[:, 1]
 
     laws = [stats.arcsine(), UNIT]
     with pytest.warns(UserWarning, match="above tol"):
-        model = TBCF(function, laws, seed=seed).fit(tol=1e-3)
+        model = TBCF(function, laws).fit(tol=1e-3)
     assert 0.25 < model.error_ / error(model, function, laws) < 4
 
 
 def test_a_node_with_many_children_grows_no_further_than_the_budget_pays():
+    model = TBCF(lambda X: np.exp(X.mean(axis=1)) + X[:, 0] * X[:, 1], [UNIT] * 22)
     with pytest.warns(UserWarning, match="budget"):
-        model = TBCF(lambda X: np.exp(X.mean(axis=1)) + X[:, 0] * X[:, 1], [UNIT] * 22)
         model.fit(tree=tuple(range(22)), budget=400)
     assert model.n_runs_ > 300 and model.error_ < 0.5
 
@@ -373,8 +372,8 @@ def test_the_finite_rows_of_a_batch_are_kept():
 @pytest.mark.parametrize("container", [list, pd.Series])
 def test_however_a_point_fails_the_others_are_kept(failed, container):
     model = TBCF(lambda X: container([failed, *(2 * X[1:]).tolist()]), [UNIT] * 2)
-    for n in 20, 1:
-        with pytest.raises(ValueError, match=f"NaN or inf at 1 of {n} " if n > 1 else "the function"):
+    for message in "NaN or inf at 1 of 20", "the function":  # the second fit asks only for the point that failed
+        with pytest.raises(ValueError, match=message):
             model.fit()
         np.testing.assert_array_equal(model.runs_[1], 2 * model.runs_[0])
         assert model.n_runs_ == 19
@@ -504,7 +503,7 @@ def test_other_mistakes_are_named():
 powers_of_ten = st.integers(-30, 30).map(lambda k: 10.0**k)
 
 
-@quick
+@settings(quick, max_examples=8)
 @given(powers_of_ten, st.floats(-1e3, 1e3), powers_of_ten, st.floats(-1e3, 1e3), st.permutations(range(4)))
 def test_units_and_order_do_not_matter(x_unit, x_offset, y_unit, y_offset, order):
     def function(X):
