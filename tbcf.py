@@ -1101,10 +1101,11 @@ def _read_inputs(inputs: Inputs) -> tuple[list[str] | None, list[Any]]:
             if low >= high:
                 raise ValueError(f"inputs[{name!r}] is a reversed or empty range, {law}: give (low, high)")
             law = stats.uniform(low, high - low)
-        if not isinstance(getattr(law, "dist", None), stats.rv_continuous) or not np.isfinite(law.median()):
+        median = law.median() if isinstance(getattr(law, "dist", None), stats.rv_continuous) else np.nan
+        if np.ndim(median) or not np.isfinite(median):
             raise ValueError(
                 f"inputs[{name!r}] must be a (low, high) pair or a frozen continuous distribution "
-                "with valid parameters, such as scipy.stats.norm(0, 1)"
+                "with valid scalar parameters, such as scipy.stats.norm(0, 1)"
             )
         laws.append(law)
     return names, laws

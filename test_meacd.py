@@ -404,6 +404,7 @@ Y = X.sum(1)
         (lambda: MEACD([(1, 0), (0, 1)]).fit(X, Y), "reversed"),
         (lambda: MEACD(degree=(3, 1)).fit(X, Y), "degree .* reversed"),
         (lambda: MEACD({"a": (0, 1), "b": stats.expon(0.5)}).fit(X, Y), "support .* 'b'"),
+        (lambda: MEACD([stats.norm([0, 1])] * 2).fit(X, Y), "scalar parameters"),
         (lambda: MEACD([stats.poisson(1)] * 2).fit(X, Y), "continuous"),
         (lambda: MEACD(method="paper", degree=(10, 10)).fit(random(200, 20), random(200)), "design matrix, too large"),
         (lambda: MEACD().fit(random(50, 41), Y), "at most 40"),
