@@ -693,6 +693,11 @@ class Partition:
         table = np.bincount(pair.ravel(), values.ravel(), E * E).reshape(E, E) * (1 - np.eye(E))
         return table + table.T
 
+    def smoothness(self) -> Array:
+        """(E, E): positive where two models mostly predict each other's points far better than f steps between them."""
+        miss, step = self.crossings()
+        return self.along_borders(np.where(miss < 0.02 * step, 1, -1))
+
     def negligible_error(self) -> float:
         """The tolerance, or more where there are jumps: their place is never exactly known, which costs far more."""
         jumps = np.minimum(*self.crossings())
@@ -1005,9 +1010,7 @@ def tournament(duels: dict[tuple[int, int], Array], n_elements: int) -> Array:
 
 def sheets(partition: Partition) -> Indices:
     """Number the elements so that those which join smoothly share a number."""
-    miss, step = partition.crossings()
-    smooth = partition.along_borders(np.where(miss < 0.02 * step, 1, -1)) > 0
-    return sparse.csgraph.connected_components(smooth)[1]
+    return sparse.csgraph.connected_components(partition.smoothness() > 0)[1]
 
 
 def fit_gate(partition: Partition) -> tuple[Gate, float]:
@@ -1129,7 +1132,7 @@ def fit_robust(x: Array, f: Array, settings: Settings) -> Fit:
     if len(found) > 1:
         found = overlap(found)
         gate, error = fit_gate(found)
-        price = 1.1 if sheets(found).any() else 3  # cutting up a smooth function flatters its error most
+        price = 1.1 if found.smoothness().min() < 0 else 3  # cutting up a smooth function flatters its error most
         misrouting = 0.8 * (error - found.error.mean())  # discounted: a point left out leaves a gap in the border
         if n_elements[0] > 1 or price * found.risk() + misrouting < single.risk():
             return result(found, gate, error)

@@ -206,7 +206,7 @@ def large() -> None:
 
 
 def departures() -> None:
-    """Errors with one idea switched off, over those with all on: the twelve functions, then five on grids."""
+    """Errors with one idea switched off, over those with all on: on Sobol designs, on grids, and on hard cases."""
 
     def grid(*counts: int) -> Array:
         return np.array(list(itertools.product(*(np.linspace(0, 1, n) for n in counts))))
@@ -218,6 +218,13 @@ def departures() -> None:
     designs = [(case, data(case, seed)[0]) for case in CASES.values() for seed in SEEDS[:2]]
     grids = {"lens": (60, 9), "sectors": (8, 70), "deadband": (6, 80), "buckling": (30, 4, 4), "worst_mode": (5, 5, 20)}
     designs += [(CASES[name], grid(*counts)) for name, counts in grids.items()]
+    thin = Case(lambda x: (1 + x[:, 1]) * np.tanh(1000 * (x[:, 0] - x[:, 1] / 2 - 0.2)), 2, 1000)
+    peak = Case(lambda x: x[:, 0] + np.exp(-150 * ((x - 0.4) ** 2).sum(1)), 2, 1000)
+    small = Case(lambda x: np.sin(x.sum(1)) + x[:, 0] * x[:, 3] + 0.2 * (x[:, 1] - x[:, 2] ** 2 > 0.1), 5, 600)
+    designs += [(case, data(case, seed)[0]) for case in (thin, peak, small) for seed in SEEDS]
+    designs += [(CASES[name], 0.1 + 0.8 * data(CASES[name], 0)[0]) for name in ("front", "worst_mode", "smooth")]
+    groups = {"Sobol designs": 2 * len(CASES), "grids": len(grids)}
+    groups |= dict.fromkeys(["thin front", "peak", "small jump", "beyond the data"], 3)
     merge = meacd.merge_elements
     switches = {
         "learnt decay": patch.object(meacd.optimize, "fmin_l_bfgs_b", lambda f, decay, **_: [decay]),
@@ -235,14 +242,14 @@ def departures() -> None:
     base = errors(nullcontext())
 
     def row(name: str, switch: AbstractContextManager[Any], **settings: Any) -> list[Any]:
-        ratio = errors(switch, **settings) / base
-        return [name, stats.gmean(ratio[: -len(grids)]), stats.gmean(ratio[-len(grids) :]), ratio.max()]
+        ratio = np.maximum(errors(switch, **settings), 1e-10) / np.maximum(base, 1e-10)  # below that all are exact
+        return [name, *map(stats.gmean, np.split(ratio, np.cumsum(list(groups.values()))[:-1]))]
 
     rows = [
         *itertools.starmap(row, switches.items()),
         row("borders (for the MLP)", nullcontext(), classifier=Trained(partial(meacd.select_mlp, seed=0))),
     ]
-    print_table("Error ratios", ["switched off", "Sobol designs", "grids", "worst fit"], rows)
+    print_table("Error ratios", ["switched off", *groups], rows)
 
 
 if __name__ == "__main__":
