@@ -245,11 +245,11 @@ def departures() -> None:
         ratio = np.maximum(errors(switch, **settings), 1e-10) / np.maximum(base, 1e-10)  # below that all are exact
         return [name, *map(stats.gmean, np.split(ratio, np.cumsum(list(groups.values()))[:-1]))]
 
-    rows = [
-        *itertools.starmap(row, switches.items()),
-        row("borders (for the MLP)", nullcontext(), classifier=Trained(partial(meacd.select_mlp, seed=0))),
-    ]
-    print_table("Error ratios", ["switched off", *groups], rows)
+    def rows() -> Iterator[list[Any]]:
+        yield from itertools.starmap(row, switches.items())
+        yield row("borders (for the MLP)", nullcontext(), classifier=Trained(partial(meacd.select_mlp, seed=0)))
+
+    print_table("Error ratios", ["switched off", *groups], rows())
 
 
 if __name__ == "__main__":
