@@ -626,6 +626,11 @@ class Observations:
         self.x, self.f, self.near, self.degree, self.tol, self.max_terms = x, f, near, degree, tol, max_terms
         self.fitted: dict[bytes, Element] = {}
 
+    @functools.cached_property
+    def steps(self) -> Array:
+        """The squared change in f from each point to each of its neighbours."""
+        return np.column_stack([((self.f[column] - self.f) ** 2).sum(1) for column in self.near.T])
+
     def element(self, rows: Mask, like: Expansion | None = None) -> Element:
         if (key := rows.tobytes()) not in self.fitted:
             model = expand(self.x[rows], self.f[rows], self.degree, self.max_terms, like)
@@ -681,11 +686,13 @@ class Partition:
     def typical_error(self) -> float:
         return np.minimum(self.error, np.quantile(self.error, 0.98)).mean()
 
-    def crossings(self) -> tuple[Array, Array]:
-        """For each point and neighbour, squared: the error of the neighbour's model, and the step in f."""
-        near, f = self.data.near, self.data.f
-        step = np.column_stack([((f[column] - f) ** 2).sum(1) for column in near.T])
-        return np.take_along_axis(self.errors, self.labels[near], 1), step
+    def misses(self) -> Array:
+        """For each point and neighbour, the squared error of the neighbour's model at the point."""
+        return np.take_along_axis(self.errors, self.labels[self.data.near], 1)
+
+    def jumps(self) -> Array:
+        """The part of each step in f that the neighbour's model does not foresee."""
+        return np.minimum(self.misses(), self.data.steps)
 
     def along_borders(self, values: Array) -> Array:
         """Sum a value for each point and neighbour over each pair of elements: a symmetric (E, E) table."""
@@ -695,12 +702,11 @@ class Partition:
 
     def smoothness(self) -> Array:
         """(E, E): positive where two models mostly predict each other's points far better than f steps between them."""
-        miss, step = self.crossings()
-        return self.along_borders(np.where(miss < 0.02 * step, 1, -1))
+        return self.along_borders(np.where(self.misses() < 0.02 * self.data.steps, 1, -1))
 
     def negligible_error(self) -> float:
         """The tolerance, or more where there are jumps: their place is never exactly known, which costs far more."""
-        jumps = np.minimum(*self.crossings())
+        jumps = self.jumps()
         return self.data.tol + 1.5e-5 * self.along_borders(jumps).sum() / jumps.size
 
 
@@ -735,7 +741,7 @@ def move_points(partition: Partition, rounds: int) -> Partition:
 def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
     """Each way to join two elements that touch, smoothest joint first, and whether it predicts as well as they do."""
     data, elements, labels = partition.data, partition.elements, partition.labels
-    jumps = np.minimum(*partition.crossings())
+    jumps = partition.jumps()
     contacts = partition.along_borders(np.ones_like(jumps))
     mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
     pairs = np.argwhere(np.tril(contacts if contacts.any() else contacts + 1, -1)).tolist()
@@ -790,7 +796,7 @@ def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbor
     """Search for a partition of some rows with short expansions, then let it label the other rows."""
     N, d = data.x.shape
     x, f = data.x[rows], data.f[rows]
-    near = neighborhoods(x, np.arange(len(x)), data.near.shape[1])
+    near = data.near if len(x) == N else neighborhoods(x, np.arange(len(x)), data.near.shape[1])
     few = Observations(x, f, near, data.degree, data.tol, max_terms=min(30 * d, 120))
     found = search_partition(few, n_elements, n_neighbors)
     elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
@@ -1202,7 +1208,9 @@ class MEACD:
         for units in choices_of_units(X, Y, laws, paper):
             x, f = units.to_x(X), (Y - units.offset) / units.scale
             fits.append(((fit_paper if paper else fit_robust)(x, f, settings), units))
-        fit, units = min(fits, key=lambda pair: max(pair[0].loo_error, settings.tol))
+            if fits[-1][0].loo_error <= settings.tol:
+                break
+        fit, units = min(fits, key=lambda pair: pair[0].loo_error)
         if self.classifier is not None and len(fit.models) > 1:
             fit = fit._replace(classifier=copy.deepcopy(self.classifier))
             fit.classifier.fit(units.to_x(X), fit.labels)
