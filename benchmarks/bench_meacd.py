@@ -4,7 +4,6 @@ python benchmarks/bench_meacd.py [peers] [calls] [large] [departures]
 """
 
 import itertools
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 from lightgbm import LGBMRegressor
-from measure import measure, print_table
+from measure import import_seconds, measure, print_table
 from piecewise import CASES, Array, Case
 from scipy import stats
 from sklearn.cluster import ward_tree
@@ -181,8 +180,7 @@ def calls() -> None:
     columns = {f"{m}, N = {n}": column(n, m) for m in ("robust", "paper") for n in (1000, 10_000)}
     names = next(iter(columns.values()))
     print_table("Each call", ["", *columns], ([name, *(each[name] for each in columns.values())] for name in names))
-    script = "import time; start = time.process_time(); import meacd; print(f'{time.process_time() - start:.2f}')"
-    print("\nimport, s:", subprocess.check_output([sys.executable, "-c", script], text=True))
+    print(f"\nimport, s: {import_seconds('meacd'):.2f}")
 
 
 def large() -> None:

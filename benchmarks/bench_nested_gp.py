@@ -6,7 +6,6 @@ The networks are made up for this benchmark.
 
 import copy
 import itertools
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import dgpsi
 import numpy as np
-from measure import measure, print_table
+from measure import import_seconds, measure, print_table
 from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.pipeline import make_pipeline
@@ -311,12 +310,8 @@ def calls() -> None:
         yield "GP.fit", usage(lambda: GP().fit(X, y))
         yield "GP.posterior, 1,000,000 points", usage(lambda: blind.posterior(many))
 
-    def import_time(module: str) -> list[Any]:
-        script = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
-        return [f"import {module}", f"{float(subprocess.check_output([sys.executable, '-c', script])):.2f} s", ""]
-
     rows = ([label, usual, large] for (label, usual), (_, large) in zip(column(30), column(300), strict=True))
-    imports = map(import_time, ["nested_gp", "dgpsi"])
+    imports = ([f"import {module}", f"{import_seconds(module):.2f} s", ""] for module in ("nested_gp", "dgpsi"))
     print_table("Every call, on the glider", ["call", "n = 30", "n = 300"], itertools.chain(rows, imports))
 
 

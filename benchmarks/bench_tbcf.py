@@ -5,8 +5,6 @@ rank and format that reach the tolerance on the test points in the fewest runs; 
 OpenTURNS is given as many runs as TBCF took, and the basis that does best on the test points.
 """
 
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +15,7 @@ import numpy as np
 import openturns as ot
 import teneva
 import tensap
-from measure import measure, print_table
+from measure import import_seconds, measure, print_table
 from scipy.stats import qmc
 
 from tbcf import TBCF, Array
@@ -179,11 +177,6 @@ def public_calls() -> Iterator[list[Any]]:
         yield [d, f"predict, {n:,} points", *measure(partial(model.predict, X))[1:]]
         yield [d, "moments", *measure(model.moments, 3)[1:]]
         yield [d, "sobol_indices", *measure(model.sobol_indices, 3)[1:]]
-
-
-def import_seconds(module: str) -> float:
-    code = f"import time; start = time.process_time(); import {module}; print(time.process_time() - start)"
-    return min(float(subprocess.check_output([sys.executable, "-c", code]).split()[-1]) for _ in range(3))
 
 
 if __name__ == "__main__":

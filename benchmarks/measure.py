@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -32,6 +34,12 @@ def measure(work: Callable[[], Any], repeats: int = 1) -> Cost:
             result = work()
             times.append(time.process_time() - start)
     return Cost(result, min(times), max(resident_megabytes("VmHWM") - before, 0))
+
+
+def import_seconds(module: str) -> float:
+    """The least CPU time of importing a module in three fresh interpreters."""
+    code = f"import time; start = time.process_time(); import {module}; print(time.process_time() - start)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code]).split()[-1]) for _ in range(3))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
