@@ -1,0 +1,1 @@
+"""GP: kernels, one process, and the choice of its hyperparameters."""

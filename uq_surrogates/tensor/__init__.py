@@ -1,0 +1,1 @@
+"""TBCF: a network that grows until it validates."""
