@@ -80,7 +80,7 @@ def sheets(partition: Partition) -> Indices:
     return sparse.csgraph.connected_components(partition.smoothness() > 0)[1]
 
 
-def fit_gate(partition: Partition) -> tuple[Gate, float]:
+def fit_gate(partition: Partition) -> tuple[Gate, Array]:
     """The gate, and the leave-one-out error of the gate and the local models together.
 
     A border learns only from points where the choice matters, and a jump is learnt once, between whole sheets.
@@ -115,4 +115,4 @@ def fit_gate(partition: Partition) -> tuple[Gate, float]:
         borders[a, b], left_out[a, b] = (crease, crease.sharpen(x, p.copy())) if crease else (border, p)
     weights = tournament(left_out, E) ** 3  # a soft form of taking the likeliest element
     errors = np.minimum(partition.errors, (np.ptp(partition.data.f, axis=0) ** 2).sum())
-    return Gate(E, borders), np.average(errors, axis=1, weights=weights).mean()
+    return Gate(E, borders), np.average(errors, axis=1, weights=weights)
