@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from uq_surrogates.kriging.process import (
     EPS,
@@ -133,3 +134,50 @@ def in_chunks(
         for result, part in zip(results, parts, strict=True):
             result[start : start + rows] = part.reshape(-1, *shape)
     return results
+
+
+class Emulator:
+    """The surrogate of one code, in physical units. X is (n, d) and Y is (n, m); rows may repeat.
+
+    `x_units`, (d,), are the natural sizes of the inputs, by default their ranges. `start` is an earlier Emulator of
+    the same code, to refit quickly from.
+    """
+
+    def __init__(
+        self, X: Array, Y: Array, x_units: Array | None = None, seed: int | None = 0, start: "Emulator | None" = None
+    ) -> None:
+        self._node = Node(X, Y, np.ptp(X, axis=0) if x_units is None else x_units, seed)
+        self.tree: Any = 0
+        for column in range(1, X.shape[1]):
+            self.tree = (self.tree, column)
+        order = [np.lexsort([*X.T, block.sum(axis=1)]) for block in np.hsplit(Y, len(self._node.processes))]
+        residuals = [p.alpha / np.sum(np.linalg.inv(p.L) ** 2, axis=0)[:, None] for p in self._node.processes]
+        self.left_out = self._node.y_unit * np.hstack([r[o.argsort()] for r, o in zip(residuals, order, strict=True)])
+
+    def mean(self, X: Array) -> Array:
+        """The predicted outputs, (n, m)."""
+        return self._node.predict(X)[0]
+
+    def jacobian(self, X: Array) -> Array:
+        """The derivatives of the mean, (n, m, d)."""
+        return self._node.predict(X, with_jacobian=True)[2]
+
+    def posterior(self, X: Array) -> tuple[Array, Array]:
+        """The mean and the standard deviation of a new run about it, both (n, m)."""
+        return self._node.predict(X, with_std=True)[:2]
+
+    def errors(self, X: Array) -> Array:
+        """One standard deviation of each of q independent errors, (n, m, q)."""
+        std = self.posterior(X)[1]
+        return std[:, :, None] * np.eye(std.shape[1])
+
+    def covariances(self, A: Array, B: Array) -> list[tuple[slice, Array, Array, float]]:
+        """Per kernel: the errors that share it, their covariance (a, b), their variance (a,) and their noise."""
+        terms = []
+        for i, process in enumerate(self._node.processes):
+            za, zb = (embed(self._node.scale(X), process.theta)[0] for X in (A, B))
+            (va, ta), (vb, tb) = (process.explain(process.correlate(z)[0]) for z in (za, zb))
+            covariance = process.kernel(cdist(za, zb, "sqeuclidean"))[0] - va @ vb.T + np.outer(ta, tb)
+            variance = np.maximum(1 - np.sum(va**2, axis=1) + ta**2, 0)
+            terms.append((slice(i, i + process.alpha.shape[1]), covariance, variance, process.nugget))
+        return terms
