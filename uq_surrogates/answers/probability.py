@@ -1,0 +1,75 @@
+"""The probability that an output passes a threshold, with an interval for the surrogate and the sampling."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from uq_surrogates.answers.events import draw_cloud, find_event, margins
+from uq_surrogates.answers.surface import Surface, normal_quantile
+from uq_surrogates.tables import Array, chunks
+
+N_POINTS = 2**17  # on which the predictions are counted
+DOUBT_POINTS = 2**14  # on which the error bars are, at several times the cost
+SURENESS = np.linspace(0, 6, 121)  # normal scores of the chance that a point is counted rightly
+UNRESOLVED = 1e-10  # a probability that the points could miss altogether
+
+
+class Probability(NamedTuple):
+    value: Any
+
+
+@dataclass(frozen=True)
+class ProbabilityResult:
+    """The probability under the surrogate, which estimates that under the simulator. One per output."""
+
+    value: Any
+    standard_error: Any = field(repr=False)  # of the sampling alone
+    doubts: Array = field(repr=False)  # (2, SURENESS, ...): the mass counted in, and out, with less than each sureness
+
+    def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Probability, Probability]:
+        """The low end leaves out every point that the error bars leave in doubt, and the high end counts them all."""
+        z = normal_quantile(confidence_level)
+        inside, outside = self.doubts[:, min(np.searchsorted(SURENESS, z), len(SURENESS) - 1)]
+        reach = z * self.standard_error + UNRESOLVED
+        low = np.maximum(self.value - inside - reach, 0)
+        return Probability(low), Probability(np.minimum(self.value + outside + reach, 1))
+
+
+def read_event(surface: Surface, above: Any, below: Any) -> tuple[Array, Array]:
+    if above is None and below is None:
+        raise ValueError("give a threshold: above=, below=, or both for the range between them")
+    lowest = np.full(surface.m, -np.inf) if above is None else surface.read_level(above, "above")
+    highest = np.full(surface.m, np.inf) if below is None else surface.read_level(below, "below")
+    if (lowest >= highest).any():
+        raise ValueError(
+            f"no output is both above={above} and below={below}: for the chance of leaving a range, add two calls"
+        )
+    return lowest, highest
+
+
+def probability(surface: Surface, above: Any, below: Any) -> ProbabilityResult:
+    """P(above < y < below), by importance sampling. Either end may be None, and may be one number per output."""
+    above, below = read_event(surface, above, below)
+    rng = np.random.default_rng(surface.seed)
+    centres = find_event(surface, above, below, rng)
+
+    Z, weights = draw_cloud(N_POINTS, centres, rng)
+    weights /= weights.sum()
+    value, squares = np.zeros((2, surface.m))
+    for rows in chunks(len(Z), surface.width):
+        inside = margins(surface, Z[rows], above, below) < 0
+        value += weights[rows] @ inside
+        squares += weights[rows] ** 2 @ inside
+    variance = squares * (1 - value) ** 2 + (weights @ weights - squares) * value**2
+
+    Z, weights = draw_cloud(DOUBT_POINTS, centres, rng)
+    doubts = np.zeros((2, len(SURENESS) + 1, surface.m))
+    for rows in chunks(len(Z), 4 * surface.width):
+        score = special.ndtri(surface.outlook(surface.inputs.from_scores(Z[rows])).chance(above, below).clip(0, 1))
+        outside = margins(surface, Z[rows], above, below) >= 0
+        sureness = np.searchsorted(SURENESS, np.where(outside, -score, score))
+        np.add.at(doubts, (outside.astype(int), sureness, np.arange(surface.m)), weights[rows, None])
+    doubts = np.cumsum(doubts, axis=1)[:, :-1]
+    return ProbabilityResult(*map(surface.shaped, (value.clip(0, 1), np.sqrt(variance.clip(0)), doubts)))
