@@ -173,11 +173,16 @@ def exact_scores(given: Any, x: Array) -> Array:
     return np.where(below < 0.5, special.ndtri(below), -special.ndtri(sf(x)))
 
 
+def is_discrete(given: Any) -> bool:
+    """A discrete law has no density or, if it is of the newer kind, an infinite one at each of its values."""
+    return not hasattr(given, "pdf") or bool(np.isinf(given.pdf(exact_ppf(given)(np.array([0.25, 0.75])))).all())
+
+
 @functools.lru_cache(maxsize=128)  # a slow law is tabulated once, not in every fit
 def tabulate(given: Any) -> Law:
     low, high = map(float, given.support())
     with np.errstate(all="ignore"):
-        if hasattr(given, "pmf") and given.pmf(exact_ppf(given)(0.5)) > 0:
+        if is_discrete(given):
             return tabulate_discrete(given, (low, high))
         x = exact_quantiles(given, SCORES)
         if np.isfinite(high - low) and np.allclose(x, Uniform(low, high).quantiles, 0, 1e-12 * (high - low)):
