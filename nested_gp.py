@@ -1,31 +1,54 @@
-"""Nested Gaussian processes, as published."""
+"""Gaussian process regression for nested code networks: a minimal reference.
 
-import importlib
+It follows "GPR for nested code networks" in G. Perrin, Goal-oriented designs for statistical learning in high
+dimension (Séminaire Phimeca, 2019). Each section below bears the title of its slide.
+
+A simulator is a loop-free network of codes whose results can be seen. Each code is replaced by a Gaussian process,
+their errors are carried to the final output, and the next runs go where they help most.
+
+    import numpy as np
+    from nested_gp import Code, fit_nested_gp, predict
+
+    codes = [
+        Code("y1", lambda x: np.sin(3 * x), ("x",), cost=2),
+        Code("y2", lambda y1: np.cos(4 * y1), ("y1",)),
+    ]
+    network = fit_nested_gp({"x": (-1, 1)}, codes, n_start=8, budget=30, strategy="best")
+    y_hat, std = predict(network, [[0.3]])  # cos(4 sin(0.9)) = -1.000
+
+Shapes: n points, d numbers read by a code, m numbers in its result (1 for a scalar), q independent errors.
+"""
+
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
-from scipy.spatial import KDTree
+from scipy import linalg, optimize, stats
 from scipy.spatial.distance import cdist
 
-from uq_surrogates.kriging.emulator import Node
-from uq_surrogates.kriging.process import N_CANDIDATES, Array, Posterior, embed
+Array = NDArray[np.float64]
+Values = dict[str, Array]  # an array (n, m) for each input and each code, by name
+Bounds = Mapping[str, tuple[float, float]]  # the box 𝕏: (low, high) for each input, by name
+Pick = dict[str, int]  # the codes to run next, each with the index of its candidate point
 
-# GP approximation of the code network
-#
-# `nodes` and `wiring` map each code's name to its Node and to the names that it reads, upstream codes first.
-# `values` maps names to arrays (n, m), in which a curve that another code reads is held as its scores.
+NUGGET = 1e-10  # added to the correlations' diagonal, so that rounding cannot break their Cholesky factor
+LOG_LENGTHS = (-4.0, 4.0)  # bounds on a correlation length: from 2% to 55 times the range of the runs
+LOG_STEP = 1e-4  # of the likelihood's finite differences: well above its rounding errors
+N_HYPERCUBES = 50  # a space-filling design is the best of this many
+N_CLOUD = 512  # points that stand for 𝕏, in integrals and as candidates for the next run
+SAME_POINT = 1e-9  # points closer than this, in units of the runs' range, differ only by rounding
 
-Wiring = Mapping[str, tuple[str, ...]]
+
+# Existence of a code structure
 
 
 class Code(NamedTuple):
-    """A code of the network. `function` takes one array per name in `inputs` and returns (n,) or (n, m).
+    """A code y_i. `inputs` names what it reads: inputs of the network, or other codes.
 
-    It may be None for a code that is run elsewhere. `cost` is that of one run, in any unit.
+    `function` takes one array per name, with a row per run, and returns (n,) or (n, m). `cost` is τ_i, the cost
+    of one run in any unit.
     """
 
     name: str
@@ -34,150 +57,317 @@ class Code(NamedTuple):
     cost: float = 1.0
 
 
-def features(values: Mapping[str, Array], names: Sequence[str]) -> Array:
-    return np.hstack([values[name] for name in names])
+def arguments(values: Values, names: Sequence[str]) -> Array:
+    """What a code reads, side by side: (n, d)."""
+    return np.concatenate([values[name] for name in names], axis=1)
 
 
-def compose(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array]) -> Array:
-    """The final output, with each code replaced by its mean."""
-    for name, node in nodes.items():
-        values[name] = node.predict(features(values, wiring[name]))[0]
-    return values[name]
+def run_code(code: Code, values: Values) -> Array:
+    """Call a code, which gets scalars as (n,) and vectors as (n, m). Returns (n, m)."""
+    if code.function is None:
+        raise ValueError(f"code {code.name!r} has no function")
+    columns = [values[name] for name in code.inputs]
+    n = len(columns[0])
+    result = np.asarray(code.function(*(c[:, 0] if c.shape[1] == 1 else c for c in columns)), dtype=float)
+    if result.shape[:1] != (n,) or result.ndim > 2 or not np.isfinite(result).all():
+        raise ValueError(f"code {code.name!r} must return finite numbers, ({n},) or ({n}, m), not {result!r}")
+    return result.reshape(n, -1)
 
 
-def monte_carlo(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array], draws: Array) -> Posterior:
-    """The mean and standard deviation of Y_nest, from M standard normal draws per intermediate column.
+def by_name(inputs: Sequence[str], X: ArrayLike) -> Values:
+    """The columns of X, (n, number of inputs), under the names of the inputs."""
+    X = np.asarray(X, dtype=float)
+    if X.ndim != 2 or X.shape[1] != len(inputs) or not np.isfinite(X).all():
+        raise ValueError(f"X must be finite and of shape (n, {len(inputs)}); its shape is {X.shape}")
+    return {name: X[:, [j]] for j, name in enumerate(inputs)}
 
-    A prediction calls each code at one point only, so a realisation of a process is just a normal variable.
-    The last code needs no draws: its variance adds to that of its mean.
+
+def run_network(codes: Sequence[Code], inputs: Values) -> Values:
+    """Run every code on the true results of those before it."""
+    values = dict(inputs)
+    for code in codes:
+        values[code.name] = run_code(code, values)
+    return values
+
+
+# GP approximation of the code network
+
+
+class Node(Protocol):
+    """All that the method asks of μ_i + ε_i, the surrogate of one code. X is (n, d)."""
+
+    def mean(self, X: Array) -> Array:
+        """μ_i, (n, m)."""
+
+    def derivative(self, X: Array, directions: Array) -> Array:
+        """∂μ_i/∂x, (n, m, d), times k directions at each point, (n, d, k). Returns (n, m, k)."""
+
+    def errors(self, X: Array) -> Array:
+        """E, (n, m, q), such that ε_i(x) = E ξ, with ξ a vector of q independent standard normal variables."""
+
+
+class Kernel(NamedTuple):
+    """The covariance, given the runs, that the errors `which` of a node share, in any one unit."""
+
+    which: slice
+    covariance: Array  # (a, b), between two sets of points A and B
+    variance: Array  # (a,), at A
+    noise: float  # the variance that a run cannot remove
+
+
+def matern52(r: Array) -> Array:
+    """The Matérn 5/2 correlation at the distance r."""
+    s = np.sqrt(5) * r
+    return (1 + s + s**2 / 3) * np.exp(-s)
+
+
+class GaussianProcess:
+    """A textbook GP, conditioned on the runs X, (N, d), and Y, (N, m). The slides leave its form open.
+
+    The prior has the mean of the runs, and the covariance Σ k(x, x'): Σ, (m, m), between the columns of Y, and
+    Matérn's k between points. Both are of maximum likelihood. With K = k(X, X) and k* = k(x, X),
+
+        μ(x) = mean + k* K⁻¹ (Y - mean),        cov(ε(x), ε(x')) = Σ (k(x, x') - k* K⁻¹ k*'ᵀ).
+
+    `widths` parts the columns of X into groups that share a correlation length, such as the samples of a curve.
+    A fit takes time N³ and memory N².
     """
-    *upstream, last = nodes
-    M, n = len(draws), len(next(iter(values.values())))
-    values, columns = {name: np.repeat(value, M, axis=0) for name, value in values.items()}, iter(draws.T)
-    for name in upstream:
-        mean, std, _ = nodes[name].predict(features(values, wiring[name]), with_std=True)
-        values[name] = mean + std * np.tile(np.column_stack(list(islice(columns, mean.shape[1]))), (n, 1))
-    mean, std, _ = nodes[last].predict(features(values, wiring[last]), with_std=True)
-    mean, std = mean.reshape(n, M, mean.shape[1]), std.reshape(n, M, mean.shape[1])
-    centre = mean.mean(axis=1)
-    return Posterior(centre, np.hypot.reduce(np.hypot(mean - centre[:, None], std), axis=1) / np.sqrt(M))
+
+    def __init__(self, X: Array, Y: Array, widths: Sequence[int] | None = None) -> None:
+        self.X = X
+        self.Y = Y
+        self.widths = widths or [1] * X.shape[1]
+        ranges = np.ptp(X, axis=0)
+        self.ranges = np.where(ranges > 0, ranges, 1)
+        self.level = Y.mean(axis=0)
+
+        # The likelihood has several maxima, so climb from the best of a few equal lengths.
+        starts = [np.full(len(self.widths), log_length) for log_length in np.linspace(*LOG_LENGTHS, 9)]
+        start = min(starts, key=self.condition)
+        bounds = [LOG_LENGTHS] * len(start)
+        best = optimize.minimize(self.condition, start, method="L-BFGS-B", bounds=bounds, options={"eps": LOG_STEP})
+        self.condition(best.x)
+
+        # Σ = whiteᵀ white / N = root rootᵀ. Columns that move together share one error.
+        self.root = linalg.qr(self.white, mode="economic")[1].T / np.sqrt(len(X))
+        self.alpha = linalg.solve_triangular(self.L.T, self.white)  # K⁻¹ (Y - mean)
+
+    def condition(self, log_lengths: Array) -> float:
+        """Take these lengths. Returns minus the log likelihood of a column, on average and up to a constant."""
+        self.lengths = self.ranges * np.repeat(np.exp(log_lengths), self.widths)
+        N = len(self.X)
+        self.L = linalg.cholesky(self.correlation(self.X, self.X) + NUGGET * np.eye(N), lower=True)
+        self.white = linalg.solve_triangular(self.L, self.Y - self.level, lower=True)
+        variances = np.mean(self.white**2, axis=0)[np.ptp(self.Y, axis=0) > 0]  # a constant column tells nothing
+        log_variance = np.log(variances).sum() / max(len(variances), 1)
+        return float(N / 2 * log_variance + np.log(self.L.diagonal()).sum())
+
+    def correlation(self, A: Array, B: Array) -> Array:
+        """k(A, B), before any run."""
+        return matern52(cdist(A / self.lengths, B / self.lengths))
+
+    def explained(self, X: Array) -> Array:
+        """v = L⁻¹ k*ᵀ, (N, n), where K = L Lᵀ. The runs take vᵀ v away from the correlations."""
+        return linalg.solve_triangular(self.L, self.correlation(self.X, X), lower=True)
+
+    def variance(self, X: Array) -> Array:
+        """The share of the prior variance that the runs leave, (n,)."""
+        return np.maximum(1 - np.sum(self.explained(X) ** 2, axis=0), 0)
+
+    def mean(self, X: Array) -> Array:
+        return self.level + self.correlation(X, self.X) @ self.alpha
+
+    def derivative(self, X: Array, directions: Array) -> Array:
+        offsets = (X[:, None] - self.X) / self.lengths  # (n, N, d)
+        s = np.sqrt(5) * np.linalg.norm(offsets, axis=2, keepdims=True)
+        dk_dx = -5 / 3 * (1 + s) * np.exp(-s) * offsets / self.lengths
+        return self.alpha.T @ (dk_dx @ directions)
+
+    def errors(self, X: Array) -> Array:
+        return np.sqrt(self.variance(X) + NUGGET)[:, None, None] * self.root
+
+    def covariances(self, A: Array, B: Array) -> list[Kernel]:
+        """One Kernel, since all the errors share k."""
+        covariance = self.correlation(A, B) - self.explained(A).T @ self.explained(B)
+        return [Kernel(slice(None), covariance, self.variance(A), NUGGET)]
 
 
-def linearise(nodes: Mapping[str, Node], wiring: Wiring, values: dict[str, Array]) -> dict[str, Array]:
-    """Y_nest^lin. Adds the means to `values`, and returns the effect of each code's errors on the output.
+class Network(NamedTuple):
+    """Y_nest | 𝒳: the network with each code replaced by its node. Both dicts list upstream codes first."""
 
-    An effect is (n, outputs, errors): one standard deviation of each independent error, times the output's
-    derivative. A backward sweep sums derivatives over all paths, so errors that two branches share can cancel.
+    inputs: Sequence[str]
+    wiring: Mapping[str, Sequence[str]]  # the names that each code reads
+    nodes: Mapping[str, Node]
+
+    @property
+    def output(self) -> str:
+        """The last code."""
+        return list(self.wiring)[-1]
+
+
+def realise(network: Network, X: ArrayLike, M: int, draw: Callable[[tuple[int, int]], Array]) -> Values:
+    """M realisations Y_nest(ω_m) of every code's result at X, each as (n, M, m).
+
+    `draw((M, q))` gives standard normal numbers. A prediction calls each code at one point only, so all that it
+    needs of a realisation of ε_i is a normal vector.
     """
-    stds, jacobians = {}, {}
-    for name, node in nodes.items():
-        nested = any(source in nodes for source in wiring[name])
-        values[name], stds[name], jacobians[name] = node.predict(features(values, wiring[name]), True, nested)
-    last = name
-    effects, derivatives = {last: stds[last][:, :, None]}, dict[str, Array]()
-    for name in reversed(list(nodes)):
-        if name != last:
-            effects[name] = derivatives[name] * stds[name][:, None]
-        if jacobians[name] is not None:
-            through = jacobians[name] if name == last else derivatives[name] @ jacobians[name]
-            edges = np.cumsum([values[source].shape[1] for source in wiring[name]])
-            for source, part in zip(wiring[name], np.split(through, edges[:-1], axis=2), strict=True):
-                derivatives[source] = derivatives.get(source, 0) + part
-    return effects
+    values = {name: np.repeat(column, M, axis=0) for name, column in by_name(network.inputs, X).items()}
+    for name, sources in network.wiring.items():
+        x = arguments(values, sources)
+        errors = network.nodes[name].errors(x)
+        xi = np.tile(draw((M, errors.shape[2])), (len(x) // M, 1))
+        values[name] = network.nodes[name].mean(x) + np.einsum("nmq,nq->nm", errors, xi)
+    return {name: value.reshape(-1, M, value.shape[1]) for name, value in values.items()}
 
 
-# Space-filling designs and local enrichment
+def predict(network: Network, X: ArrayLike, M: int = 100, seed: int = 0) -> tuple[Array, Array]:
+    """ŷ = (1/M) Σ Y_nest(ω_m), and the standard deviation of the realisations. Both are (n, m)."""
+    realisations = realise(network, X, M, np.random.default_rng(seed).standard_normal)[network.output]
+    return realisations.mean(axis=1), realisations.std(axis=1)
 
 
 def minimax(design: Array, cloud: Array) -> float:
-    """C^mM: the farthest that a point of the cloud lies from the design."""
-    return float(KDTree(design).query(cloud)[0].max())
+    """C^mM = max_x min_n ‖x - x^(n)‖, with x ranging over a cloud of points that stands for the whole space."""
+    return float(cdist(cloud, design).min(axis=1).max())
 
 
 def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
-    """A Latin hypercube in [0, 1]^d with a small minimax criterion.
+    """The Latin hypercube of least C^mM among several, (n, d) in the unit cube.
 
-    Each code sees only some of the inputs, so every input keeps n levels. Points move to the centres of
-    their cells, as in k-means, and then back to the levels; the best design on the way is kept.
+    A Latin hypercube keeps n levels in every projection, which serves codes that read only some of the inputs.
     """
-    cloud = stats.qmc.Sobol(d, seed=rng).random_base2(max(10, int(np.log2(8 * n))))
-    levels = (np.arange(n)[:, None] + rng.uniform(0.25, 0.75, (n, d))) / n  # uneven, or symmetric codes would repeat
-    design, designs = cloud[:n], []
-    for _ in range(12):
-        designs.append(np.take_along_axis(levels, design.argsort(axis=0).argsort(axis=0), axis=0))
-        cells = KDTree(designs[-1]).query(cloud)[1]
-        design = designs[-1].copy()
-        np.add.at(design, cells, cloud)
-        design /= 1 + np.bincount(cells, minlength=n)[:, None]
+    cloud = stats.qmc.Sobol(d, rng=rng).random(N_CLOUD)
+    designs = [stats.qmc.LatinHypercube(d, rng=rng).random(n) for _ in range(N_HYPERCUBES)]
     return min(designs, key=lambda design: minimax(design, cloud))
 
 
-class Candidates:
-    """The points at which one code could be run next, and how far each lies from the points already tried."""
+# Code networks add errors (local enrichment)
 
-    def __init__(self, points: Array, tried: Array) -> None:
-        self.points, self.gaps = points, cdist(points, tried).min(axis=1)
+
+def compose(network: Network, X: ArrayLike) -> Values:
+    """Every code's result at X, with each code replaced by μ_i: the points that the codes are likely to meet."""
+    values = by_name(network.inputs, X)
+    for name, sources in network.wiring.items():
+        values[name] = network.nodes[name].mean(arguments(values, sources))
+    return values
+
+
+class Candidates:
+    """The points at which one code could run next, and their gaps: the distances to its nearest run.
+
+    Points and runs come normalised, each column divided by its range.
+    """
+
+    def __init__(self, points: Array, runs: Array) -> None:
+        self.points = points
+        self.gaps = cdist(points, runs).min(axis=1)
 
     def new(self) -> NDArray[np.bool_]:
-        """Which points differ from all those tried by more than rounding."""
-        return self.gaps > 1e-9
+        """Which points have not been run."""
+        return self.gaps > SAME_POINT
 
     def add(self, i: int) -> None:
+        """Count point i as run."""
         self.gaps = np.minimum(self.gaps, np.linalg.norm(self.points - self.points[i], axis=1))
 
 
-def clustering(candidates: Mapping[str, Candidates]) -> Iterator[dict[str, int]]:
-    """For every code, the candidate farthest from its runs, again and again: k-centre clustering."""
-    while picks := {name: int(c.gaps.argmax()) for name, c in candidates.items() if c.new().any()}:
-        yield picks
-        for name, i in picks.items():
+def clustering(candidates: Mapping[str, Candidates]) -> Iterator[Pick]:
+    """For every code, the candidate in its widest gap, again and again.
+
+    The slides leave the clustering method open. This one, greedy k-centre, aims at C^mM: the widest gap.
+    """
+    while any(points.new().any() for points in candidates.values()):
+        pick = {name: int(points.gaps.argmax()) for name, points in candidates.items() if points.new().any()}
+        yield pick
+        for name, i in pick.items():
             candidates[name].add(i)
 
 
-# Global enrichment
+# Remarks on the optimization problem: the variance that the next two designs need
+
+
+class Linearised(NamedTuple):
+    """Y_nest^lin = means[name] + effects[name] ξ, for any code. ξ holds the Q independent errors of all the codes."""
+
+    means: Values  # (n, m)
+    effects: Values  # (n, m, Q)
+    own: dict[str, slice]  # where each code's own errors lie in ξ
+
+    def std(self, name: str) -> Array:
+        """The square root of 𝕍(Y_nest^lin), (n, m)."""
+        return np.linalg.norm(self.effects[name], axis=2)
+
+
+def linearise(network: Network, X: ArrayLike) -> Linearised:
+    """The Taylor expansion (μ_{i+1} + ε_{i+1})(x, μ_i + ε_i) ≈ μ_{i+1} + ∂μ_{i+1}/∂y_i ε_i + ε_{i+1}, code by code.
+
+    The slides write it for a chain. Here an error that reaches a code along several paths is summed over them
+    before it is squared, so it may cancel.
+    """
+    means = compose(network, X)
+    errors = {name: network.nodes[name].errors(arguments(means, sources)) for name, sources in network.wiring.items()}
+    own = {}
+    Q = 0
+    for name, error in errors.items():
+        own[name] = slice(Q, Q + error.shape[2])
+        Q += error.shape[2]
+
+    effects = {name: np.zeros((*mean.shape, Q)) for name, mean in means.items()}
+    for name, sources in network.wiring.items():
+        if any(source in network.wiring for source in sources):
+            effects[name] += network.nodes[name].derivative(arguments(means, sources), arguments(effects, sources))
+        effects[name][:, :, own[name]] += errors[name]
+    return Linearised(means, effects, own)
 
 
 class VarianceReduction:
-    """How much of the integrated variance of Y_nest^lin one more run of a code would remove.
+    """gains[i] = ∫ 𝕍(Y_nest^lin(x') | 𝒳) - 𝕍(Y_nest^lin(x') | 𝒳 ∪ x_i) dx', for a run of one code at candidate i.
 
-    A run at x takes the share cov(x', x)² / (var(x') var(x)) of an error's variance at x', whatever value it
-    returns. So no code is called, and a batch is chosen by conditioning on one run after another.
+    Whatever it returns, a run at x takes away the fraction cov(x', x)² / (var(x') var(x)) of the variance of that
+    code's errors at x'. So no code is called, and a batch is chosen by conditioning on one run after another.
+
+    The integral is a sum over a cloud of a points x', whose first c are the candidates. `kernels` hold the
+    covariances between the two, (a, c). `shares`, (a, q), is what each of the code's errors adds to the integral.
     """
 
-    def __init__(self, node: Node, x: Array, shares: Array, candidates: Candidates) -> None:
-        """x is the cloud, candidates first; shares (n, processes) is what each point adds to the integral."""
-        self.candidates, self.terms, c = candidates, [], len(candidates.points)
-        for process, share in zip(node.processes, shares.T, strict=True):
-            z = embed(x, process.theta)[0]
-            k, _ = process.correlate(z)
-            v, t = process.explain(k)
-            covariance = process.kernel(cdist(z, z[:c], "sqeuclidean"))[0] - v @ v[:c].T + np.outer(t, t[:c])
-            self.terms.append((covariance, share / process.spread(k)[:, 0] ** 2, process.nugget))
-        self._score()
+    def __init__(self, kernels: Sequence[tuple[slice, Array, Array, float]], shares: Array, candidates: Candidates):
+        self.candidates = candidates
+        self.terms = []
+        for which, covariance, variance, noise in kernels:
+            weights = shares[:, which].sum(axis=1) / (variance + noise)
+            self.terms.append((weights, covariance, noise))
+        self.gains = self.integrate()
+
+    def integrate(self) -> Array:
+        """The gain of each candidate, (c,); none for a point that has been run."""
+        gains = np.zeros(len(self.candidates.points))
+        for weights, covariance, noise in self.terms:
+            gains += weights @ covariance**2 / (np.abs(covariance.diagonal()) + noise)
+        return gains * self.candidates.new()
 
     def add(self, i: int) -> None:
         """Condition on a run at candidate i."""
         self.candidates.add(i)
-        for covariance, _, nugget in self.terms:
-            covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + nugget))
-        self._score()
-
-    def _score(self) -> None:
-        gains = sum(weight @ cov**2 / (np.abs(cov.diagonal()) + nugget) for cov, weight, nugget in self.terms)
-        self.gains = gains * self.candidates.new()
+        for _, covariance, noise in self.terms:
+            covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + noise))
+        self.gains = self.integrate()
 
 
-def chained_i_optimal(reductions: Mapping[str, VarianceReduction]) -> Iterator[dict[str, int]]:
-    """The point at which running every code removes the most variance, again and again."""
-    while (gains := np.sum([reduction.gains for reduction in reductions.values()], axis=0)).any():
+# Code networks compensate errors (global enrichment)
+
+
+def chained_i_optimal(reductions: Mapping[str, VarianceReduction]) -> Iterator[Pick]:
+    """The point x at which running all the codes leaves the least integrated variance, again and again."""
+    while any(reduction.gains.any() for reduction in reductions.values()):
+        gains = np.sum([reduction.gains for reduction in reductions.values()], axis=0)
         i = int(gains.argmax())
-        yield {name: i for name, reduction in reductions.items() if reduction.candidates.new()[i]}
+        yield dict.fromkeys(reductions, i)
         for reduction in reductions.values():
             reduction.add(i)
 
 
-def best_i_optimal(reductions: Mapping[str, VarianceReduction], costs: Mapping[str, float]) -> Iterator[dict[str, int]]:
-    """The code and point that remove the most variance per unit of cost, again and again."""
+def best_i_optimal(reductions: Mapping[str, VarianceReduction], costs: Mapping[str, float]) -> Iterator[Pick]:
+    """The code and the point that remove the most integrated variance per unit of cost τ_i, again and again."""
     while any(reduction.gains.any() for reduction in reductions.values()):
         name = max(reductions, key=lambda name: reductions[name].gains.max() / costs[name])
         i = int(reductions[name].gains.argmax())
@@ -185,21 +375,97 @@ def best_i_optimal(reductions: Mapping[str, VarianceReduction], costs: Mapping[s
         reductions[name].add(i)
 
 
-def draw_cloud(d: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Points in [0, 1]^d and their weights in an integral.
+# The whole method
 
-    Errors are largest at the edges, where few points fall. So half the points follow the arcsine law, which
-    crowds the edges, and importance weights undo the bias.
+
+def design(
+    network: Network, gps: Mapping[str, GaussianProcess], costs: Mapping[str, float], cloud: Array, strategy: str
+) -> Iterator[Pick]:
+    """The next runs, best first, as rows of the cloud."""
+    linear = linearise(network, cloud)
+    shares = np.sum(linear.effects[network.output] ** 2, axis=1)  # (n, Q): the variances of a vector's columns add
+    candidates = {}
+    reductions = {}
+    for name, gp in gps.items():
+        x = arguments(linear.means, network.wiring[name])
+        candidates[name] = Candidates(x / gp.ranges, gp.X / gp.ranges)
+        reductions[name] = VarianceReduction(gp.covariances(x, x), shares[:, linear.own[name]], candidates[name])
+    if strategy == "clustering":
+        return clustering(candidates)
+    if strategy == "chained":
+        return chained_i_optimal(reductions)
+    return best_i_optimal(reductions, costs)
+
+
+def run_pick(
+    network: Network, codes: Sequence[Code], cloud: Array, pick: Pick, strategy: str
+) -> dict[str, tuple[Array, Array]]:
+    """Each picked code's arguments and result. Chained codes read true results; codes run apart read the μ_j."""
+    if strategy == "chained":
+        values = run_network(codes, by_name(network.inputs, cloud[[pick[network.output]]]))
+        return {code.name: (arguments(values, code.inputs), values[code.name]) for code in codes}
+    runs = {}
+    for code in codes:
+        if code.name in pick:
+            values = compose(network, cloud[[pick[code.name]]])
+            runs[code.name] = arguments(values, code.inputs), run_code(code, values)
+    return runs
+
+
+def fit_nested_gp(
+    bounds: Bounds,
+    codes: Sequence[Code],
+    n_start: int,
+    budget: float = 0,
+    strategy: str = "best",
+    seed: int = 0,
+    watch: Callable[[float, Network], object] = lambda cost, network: None,
+) -> Network:
+    """Run the network at n_start space-filling points, then enrich it at a further cost of at most `budget`.
+
+    The inputs are uniform between their `bounds`. `codes` lists upstream codes first, and the output last.
+    `strategy` is "clustering", "chained" or "best". After each fit, `watch` gets the cost so far and the network.
     """
-    u = stats.qmc.Sobol(d, seed=rng).random(2 * N_CANDIDATES)
-    edgy = slice(N_CANDIDATES // 2, 3 * N_CANDIDATES // 2)  # half of the candidates, and half of the rest
-    u[edgy] = np.sin(np.pi / 2 * u[edgy]) ** 2
-    u = 1e-4 + (1 - 2e-4) * u  # stay out of the far tails of unbounded inputs
-    return u, 1 / (1 + np.prod(1 / (np.pi * np.sqrt(u * (1 - u))), axis=1))
+    if strategy not in ("clustering", "chained", "best"):
+        raise ValueError(f'strategy must be "clustering", "chained" or "best", not {strategy!r}')
+    rng = np.random.default_rng(seed)
+    inputs = list(bounds)
+    low, high = np.transpose(list(bounds.values()))
+    wiring = {code.name: code.inputs for code in codes}
+    costs = {code.name: code.cost for code in codes}
+
+    values = run_network(codes, by_name(inputs, low + (high - low) * space_filling(n_start, len(inputs), rng)))
+    gps = {}
+    for name, sources in wiring.items():
+        widths = [values[source].shape[1] for source in sources]
+        gps[name] = GaussianProcess(arguments(values, sources), values[name], widths)
+
+    spent = 0.0
+    while True:
+        network = Network(inputs, wiring, dict(gps))
+        watch(n_start * sum(costs.values()) + spent, network)
+        cloud = low + (high - low) * stats.qmc.Sobol(len(inputs), rng=rng).random(N_CLOUD)
+        pick = next(design(network, gps, costs, cloud, strategy), {})
+        spent += sum(costs[name] for name in pick)
+        if not pick or spent > budget:
+            return network
+
+        for name, (x, y) in run_pick(network, codes, cloud, pick, strategy).items():
+            gp = gps[name]
+            gps[name] = GaussianProcess(np.vstack([gp.X, x]), np.vstack([gp.Y, y]), gp.widths)
+
+
+# The estimators that need no settings are built on this file, and handed out from the package on first use.
+
+if TYPE_CHECKING:
+    from uq_surrogates.kriging.gp import GP as GP
+    from uq_surrogates.network.model import NestedGP as NestedGP
 
 
 def __getattr__(name: str) -> Any:
     homes = {"GP": "uq_surrogates.kriging.gp", "NestedGP": "uq_surrogates.network.model"}
     if name not in homes:
-        raise AttributeError(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.util.find_spec("uq_surrogates") is None:
+        raise ImportError(f"{name} needs the uq_surrogates folder: copy it beside this file, or install the project")
     return getattr(importlib.import_module(homes[name]), name)

@@ -13,20 +13,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from nested_gp import (
-    Candidates,
-    Code,
-    VarianceReduction,
-    best_i_optimal,
-    chained_i_optimal,
-    clustering,
-    compose,
-    draw_cloud,
-    features,
-    linearise,
-    monte_carlo,
-    space_filling,
-)
+from nested_gp import Code
 from uq_surrogates.kriging.emulator import Node, column_units, in_chunks, in_units, principal_axes
 from uq_surrogates.kriging.process import (
     MAX_RUNS,
@@ -46,6 +33,19 @@ from uq_surrogates.kriging.process import (
     _read_points,
     _row_keys,
     logger,
+)
+from uq_surrogates.network.formulas import (
+    Candidates,
+    VarianceReduction,
+    best_i_optimal,
+    chained_i_optimal,
+    clustering,
+    compose,
+    draw_cloud,
+    features,
+    linearise,
+    monte_carlo,
+    space_filling,
 )
 
 # The model
