@@ -1,33 +1,66 @@
-"""ME-ACD, as published."""
+"""ME-ACD: a piecewise polynomial surrogate for outputs that jump, kink or have steep fronts.
+
+N. Vauchel, É. Garnier and T. Gomez, "A multi-element non-intrusive Polynomial Chaos method using agglomerative
+clustering based on the derivatives to study irregular and discontinuous Quantities of Interest", Journal of
+Computational Physics 473 (2023) 111763. Sections, equations and symbols below are the paper's: p is a point in
+physical units, x the same point in the unit cube, and B or f the output, in N runs of d inputs.
+
+The method clusters the runs by their values and slopes, fits a polynomial to each cluster (an element), and trains a
+classifier to say which element a new point lies in. `fit_meacd`, at the end, does it all. For eq. 35 at t = 1000:
+
+>>> import numpy as np
+>>> from scipy import stats
+>>> from meacd import fit_meacd, sobol_design
+>>> laws = [stats.uniform(-0.5, 1.5), stats.uniform(1, 1)]  # on [-0.5, 1] and [1, 2]
+>>> p = sobol_design(256, laws)  # or any table of runs, shape (N, d)
+>>> B = p[:, 1] * np.tanh(1000 * p[:, 0] * p[:, 1])
+>>> model = fit_meacd(p, B, laws, n_connect=10)
+>>> model.predict([[-0.3, 1.5], [0.6, 1.2]], theta=0.85).round(2).tolist()
+[-1.5, 1.2]
+"""
 
 import heapq
-import importlib
+import importlib.util
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import spatial, stats
 from scipy.cluster import hierarchy
+from scipy.spatial.distance import cdist
+
+if TYPE_CHECKING:
+    from uq_surrogates.inputs import sample as sample
+    from uq_surrogates.piecewise.model import MEACD as MEACD
 
 Array = NDArray[np.floating]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Range = tuple[int, int]
-Inputs = Sequence[Any] | Mapping[str, Any]
+Laws = Sequence[Any]  # one frozen scipy.stats distribution per input
 
 logger = logging.getLogger(__name__)
 
-MAX_ENTRIES = 2**28  # of a design matrix: 2 GB, and its SVD takes three times as much again
-FAR = 10_000  # ranges of the data, beyond which powers of x could overflow
+MAX_ENTRIES = 2**28  # of the design matrix, or of Ward's table of distances: 2 GB
+
+
+def finite_matrix(values: ArrayLike, name: str) -> Array:
+    """The values as a matrix of floats, or an error that says what is wrong with them."""
+    matrix = np.asarray(values, dtype=float)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} has shape {matrix.shape}: give a matrix with one row per point")
+    bad = np.flatnonzero(~np.isfinite(matrix).all(axis=1))
+    if len(bad):
+        raise ValueError(f"{name} has NaN or inf in rows {bad[:10].tolist()}: mend or remove them")
+    return matrix
 
 
 # Step 1: sampling (section 3.2)
 
-# The Joe-Kuo table "new-joe-kuo-6.21201" for dimensions 2 to 40, (c) 2008 Frances Y. Kuo and Stephen Joe, BSD licence.
+# The table "new-joe-kuo-6.21201" for dimensions 2 to 40, (c) 2008 Frances Y. Kuo and Stephen Joe: see NOTICE.
 # An entry is a primitive polynomial, its coefficients read as a binary number, then the initial numbers m_1 ... m_s.
 JOE_KUO = """
 3,1 7,1,3 11,1,3,1 13,1,1,1 19,1,1,3,3 25,1,3,5,13 37,1,1,5,5,17 41,1,1,5,5,5 47,1,1,7,11,19 55,1,1,5,1,1
@@ -38,258 +71,283 @@ JOE_KUO = """
 239,1,1,5,5,23,33,13 241,1,1,7,7,1,61,123 247,1,1,7,9,13,61,49 253,1,3,3,5,3,55,33 285,1,3,1,15,31,13,49,245
 299,1,3,5,15,31,59,63,97 301,1,3,1,11,11,11,77,249
 """.split()  # noqa: SIM905
-BITS = 32
+BITS = 32  # binary digits of a coordinate
+EPSILON = 1e-3  # the paper's shift off the cube's faces, where a normal input would be infinite
 
 
-def direction_numbers(entry: str) -> list[int]:
-    """One dimension's direction numbers m_k / 2^k, as BITS-bit integers, by Sobol's recurrence.
+def direction_numbers(d: int) -> NDArray[np.int64]:
+    """Sobol's direction numbers v_k = m_k / 2^k in d dimensions, as BITS-bit integers, shape (d, BITS).
 
     With the polynomial's coefficients a_1 ... a_s:  m_k = m_{k-s} xor 2 a_1 m_{k-1} xor ... xor 2^s a_s m_{k-s}.
     """
-    polynomial, *m = map(int, entry.split(","))
-    s = len(m)
-    for k in range(s, BITS):
-        m.append(m[k - s])
-        for j in range(1, s + 1):
-            m[k] ^= ((polynomial >> (s - j)) & 1) * (m[k - j] << j)
-    return [m[k] << (BITS - 1 - k) for k in range(BITS)]
-
-
-def sobol(n: int, d: int, seed: int | None = None) -> Array:
-    """The first n Sobol points of [0, 1)^d, shape (n, d). A seed scrambles their digits."""
-    if _read_count(d, "d", least=1) > len(JOE_KUO) + 1:
+    if not 1 <= d <= len(JOE_KUO) + 1:
         raise ValueError(f"d is {d}, but the direction numbers cover 1 to {len(JOE_KUO) + 1} dimensions")
-    n = _read_count(n, "n", most=MAX_ENTRIES // d)
-    digits = 1 << np.arange(BITS - 1, -1, -1)
-    v = np.array([digits, *map(direction_numbers, JOE_KUO[: d - 1])])
-    points = np.zeros((1, d), np.int64)
-    if seed is not None:  # Matoušek's scrambling: a random unit triangular matrix mixes the digits, then a shift
-        rng = np.random.default_rng(_read_count(seed, "seed"))
-        mix = np.triu(rng.integers(2, size=(d, BITS, BITS)), 1) + np.eye(BITS, dtype=int)
-        v = (v[..., None] // digits % 2) @ mix % 2 @ digits
-        points = rng.integers(2**BITS, size=(1, d))
-    for k in range(max(n - 1, 0).bit_length()):  # Gray-code order: the next 2^k points mirror the first 2^k
-        points = np.vstack([points, points[::-1] ^ v[:, k]])
-    return points[:n] / 2**BITS
+    table = [[1] * BITS]  # the first dimension is van der Corput's sequence
+    for entry in JOE_KUO[: d - 1]:
+        polynomial, *m = map(int, entry.split(","))
+        s = len(m)
+        for k in range(s, BITS):
+            m.append(m[k - s])
+            for j in range(1, s + 1):
+                a_j = (polynomial >> (s - j)) & 1
+                m[k] ^= 2**j * a_j * m[k - j]
+        table.append(m)
+    return np.array(table, dtype=np.int64) << np.arange(BITS - 1, -1, -1)
 
 
-def sample(n: int, inputs: Inputs, seed: int | None = None) -> Array:
-    """n Sobol points that follow the inputs' distributions, shape (n, d), in physical units."""
-    _, laws = _read_inputs(inputs)
-    x = sobol(n, len(laws), seed)
-    x[x == 0] = 1e-3  # the shift ε, which keeps a normal input finite
+def sobol_digits(n: int, v: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The first n points that the direction numbers v (d, BITS) generate, as BITS-bit integers, shape (n, d)."""
+    if not 0 <= n * len(v) <= MAX_ENTRIES:
+        raise ValueError(f"n is {n}: ask for 0 to {MAX_ENTRIES // len(v)} points")
+    points = np.zeros((1, len(v)), dtype=np.int64)
+    for v_k in v.T:  # in Gray-code order, the next 2^k points are the first 2^k backwards, xor v_k
+        missing = max(n - len(points), 0)
+        points = np.vstack([points, points[::-1][:missing] ^ v_k])
+        if len(points) >= n:
+            break
+    return points[:n]
+
+
+def sobol(n: int, d: int) -> Array:
+    """The first n Sobol points of [0, 1)^d, shape (n, d)."""
+    return sobol_digits(n, direction_numbers(d)) / 2**BITS
+
+
+def to_unit_cube(p: Array, laws: Laws) -> Array:
+    """Eq. 3: x_m = C_m(p_m), with C_m the cumulative distribution of input m. Shape (n, d)."""
+    if p.shape[1] != len(laws):
+        raise ValueError(f"p has shape {p.shape}, but there are {len(laws)} laws: give one column for each")
+    return np.column_stack([law.cdf(p[:, m]) for m, law in enumerate(laws)])
+
+
+def from_unit_cube(x: Array, laws: Laws) -> Array:
+    """The inverse of eq. 3. Shape (n, d)."""
+    return np.column_stack([law.ppf(x[:, m]) for m, law in enumerate(laws)])
+
+
+def sobol_design(N: int, laws: Laws) -> Array:
+    """Step 1: the N points p at which to run the simulator, shape (N, d)."""
+    x = sobol(N, len(laws))
+    x[x == 0] = EPSILON  # no Sobol coordinate is 1
     return from_unit_cube(x, laws)
 
 
-def to_unit_cube(p: Array, laws: list[Any]) -> Array:
-    """Eq. 3."""
-    return np.column_stack([law.cdf(column) for law, column in zip(laws, p.T, strict=True)])
+# Step 2: the global design matrix (section 3.3), and least squares (section 2.3)
 
-
-def from_unit_cube(x: Array, laws: list[Any]) -> Array:
-    """The inverse of eq. 3."""
-    return np.column_stack([law.ppf(column) for law, column in zip(laws, x.T, strict=True)])
-
-
-# Step 2: the design matrix and least squares (sections 3.3 and 2.3)
+RANK_CUTOFF = 1e-13  # singular values under this share of the largest are rounding errors
+LEAST_SLACK = 1e-10  # a leverage h this close to 1 is 1, but for rounding
 
 
 def n_terms(degree: int, d: int) -> int:
-    """Eq. 5."""
+    """Eq. 5: the number M of monomials in d inputs up to a total degree."""
     return math.comb(degree + d, d)
 
 
 def multi_indices(degree: int, d: int) -> Indices:
-    """The exponents k of all monomials up to a total degree, lowest degrees first, shape (M, d)."""
-    factors = itertools.combinations_with_replacement(range(d + 1), degree)  # factor 0 is the number 1
-    return np.array([[product.count(m) for m in range(1, d + 1)] for product in factors])
+    """The exponents k of those monomials, by increasing degree, shape (M, d)."""
+    # A monomial is a product of `degree` factors, each drawn from (1, x_1, ..., x_d).
+    monomials = itertools.combinations_with_replacement(range(d + 1), degree)
+    counts = [np.bincount(np.array(factors, dtype=int), minlength=d + 1) for factors in monomials]
+    return np.array(counts)[:, 1:]
 
 
 def products(D: Array, k: Indices) -> Array:
-    """Eq. 25: A[i, j] is the product over m of D[k[j, m], m, i]."""
-    A = np.ones((len(k), D.shape[2]))
+    """Eq. 25: A[i, j] = Π_m D[k[j, m], m, i], shape (N, M), from the table D (degree + 1, d, N) with D[0] = 1."""
+    columns = np.ones((len(k), D.shape[2]))
     for j, m in np.argwhere(k).tolist():
-        A[j] *= D[k[j, m], m]
-    return A.T
+        columns[j] *= D[k[j, m], m]
+    return columns.T
 
 
 def design_matrix(x: ArrayLike, degree: int) -> Array:
     """Algorithm 2: every monomial up to a total degree at the points x (N, d), shape (N, M)."""
-    x, degree = _read_points(x), _read_count(degree, "degree")
+    x = finite_matrix(x, "x")
     N, d = x.shape
-    _check_size(N, degree, d)
-    D = np.cumprod([np.ones((d, N)), *[x.T] * degree], axis=0)
+    M = n_terms(degree, d)
+    if N * M > MAX_ENTRIES:
+        raise ValueError(f"degree {degree} in {d} inputs makes a {N} x {M} design matrix, too large: lower the degree")
+    D = np.ones((degree + 1, d, N))
+    for power in range(1, degree + 1):
+        D[power] = D[power - 1] * x.T
     return products(D, multi_indices(degree, d))
 
 
-def ols_press(A: ArrayLike, b: ArrayLike) -> tuple[Array, Any]:
-    """Algorithm 1: the least-squares coefficients of least norm, and their leave-one-out error (eq. 12).
+def ols_press(A: Array, b: Array) -> tuple[Array, Any]:
+    """Algorithm 1: the coefficients that minimise |A C - b|, and their leave-one-out error δ, called PRESS.
 
-    A is (N, M) and b is (N,) or (N, outputs); leading axes stack separate problems.
-    The error is infinite if some point has leverage 1, because the others cannot predict it.
+    A is (N, M), and b is (N,) or (N, outputs). Leading axes on both stack separate problems.
+    δ is infinite if some point has leverage 1, because the other points cannot predict it.
     """
-    A, b = _read_numbers(A, "A"), _read_numbers(b, "b")
-    if A.ndim < 2 or A.size == 0 or b.shape[: A.ndim - 1] != A.shape[:-1] or b.ndim > A.ndim:
-        raise ValueError(f"A has shape {A.shape} and b {b.shape}: give (N, M), and (N,) or (N, outputs)")
-    B = b.reshape(*A.shape[:-1], -1)
-    U, sigma, Vt = np.linalg.svd(A, full_matrices=False)
-    kept = sigma > 1e-13 * sigma[..., :1]  # the rank r̂
+    B = b[..., None] if b.ndim < A.ndim else b
+    U, sigma, Vt = np.linalg.svd(A, full_matrices=False)  # eq. 13
+    kept = sigma > RANK_CUTOFF * sigma[..., :1]
+    sigma_plus = np.divide(1, sigma, out=np.zeros_like(sigma), where=kept)
     U *= kept[..., None, :]  # U_r of eq. 15
-    projection = U.swapaxes(-1, -2) @ B
-    C = Vt.swapaxes(-1, -2) @ (projection / np.where(kept, sigma, 1)[..., None])  # eqs. 10 and 14
-    slack = 1 - np.einsum("...ij,...ij->...i", U, U)  # 1 - h, eq. 16
-    left_out = (B - U @ projection) / np.maximum(slack, 1e-10)[..., None]
-    press = np.where(slack.min(-1) > 1e-10, (left_out**2).mean((-2, -1)), np.inf)
-    return (C if b.ndim == A.ndim else C[..., 0]), press[()]
+    UtB = U.swapaxes(-1, -2) @ B
+    C = Vt.swapaxes(-1, -2) @ (sigma_plus[..., None] * UtB)  # eqs. 10 and 14
+    h = np.einsum("...ij,...ij->...i", U, U)  # eq. 16
+    left_out = (U @ UtB - B) / np.maximum(1 - h, LEAST_SLACK)[..., None]
+    delta = np.mean(left_out**2, axis=(-2, -1))  # eq. 12
+    delta += np.where(h.max(axis=-1) < 1 - LEAST_SLACK, 0, np.inf)
+    return (C[..., 0] if b.ndim < A.ndim else C), delta
 
 
 # Step 3: derivatives (section 3.4)
 
+LEAF_SIZE = 128  # below this many points, comparing all pairs is quicker than halving again
 
-def kd_tree(points: Array, depth: int) -> tuple[list[Indices], Array, Array]:
-    """Halve the points `depth` times along their widest axis: each node's rows and its box's two corners.
 
-    Node i has the children 2i + 1 and 2i + 2. Halving by rank keeps the tree balanced however many points tie.
-    The paper uses a ball tree, which finds the same neighbours.
-    """
-    nodes = [np.arange(len(points))]
-    for i in range(2**depth - 1):
-        block = points[nodes[i]]
-        nodes += np.array_split(nodes[i][np.argsort(block[:, np.ptp(block, axis=0).argmax()], kind="stable")], 2)
-    return nodes, np.array([points[rows].min(0) for rows in nodes]), np.array([points[rows].max(0) for rows in nodes])
+class Box(NamedTuple):
+    """A node of a KD-tree: its points' rows, the two corners that bound them, and its halves (none for a leaf)."""
+
+    rows: Indices
+    low: Array
+    high: Array
+    halves: list["Box"]
+
+
+def kd_tree(points: Array, rows: Indices) -> Box:
+    """Halve the rows along their widest axis, again and again. The paper's ball tree finds the same neighbours."""
+    low = points[rows].min(axis=0)
+    high = points[rows].max(axis=0)
+    if len(rows) <= LEAF_SIZE:
+        return Box(rows, low, high, [])
+    order = np.argsort(points[rows, np.argmax(high - low)], kind="stable")
+    return Box(rows, low, high, [kd_tree(points, half) for half in np.array_split(rows[order], 2)])
 
 
 def nearest_neighbors(points: ArrayLike, k: int) -> Indices:
-    """The rows of each point's k nearest others, nearest first, shape (n, k). A whole leaf is answered at once."""
-    points, k = _read_points(points), _read_count(k, "k", least=1)
-    if len(points) <= k:
-        raise ValueError(f"{k} neighbours need at least {k + 1} points, not {len(points)}")
-    depth = max(int(math.log2(len(points) / max(k + 1, 48))), 0)
-    nodes, low, high = kd_tree(points, depth)
+    """The rows of each point's k nearest others, nearest first, shape (N, k)."""
+    points = finite_matrix(points, "points")
+    N = len(points)
+    if not 1 <= k < N:
+        raise ValueError(f"{N} points can have 1 to {N - 1} neighbours each, not {k}: add runs or ask for fewer")
+    neighbors = np.zeros((N, k), dtype=np.intp)  # the best so far
+    distances = np.full((N, k), np.inf)
 
-    def distances(rows: Indices, among: Indices) -> Array:
-        return spatial.distance.cdist(points[rows], points[among], "sqeuclidean")
+    def look_in(box: Box, rows: Indices) -> None:
+        """Let the given rows take any nearer neighbours that the box holds."""
+        gap = np.linalg.norm(points[rows] - points[rows].clip(box.low, box.high), axis=1)
+        rows = rows[gap < distances[rows, -1]]  # for the others, the whole box is too far
+        if len(rows) == 0:
+            return
+        for half in box.halves:
+            look_in(half, rows)
+        if not box.halves:
+            new = cdist(points[rows], points[box.rows])
+            new[rows[:, None] == box.rows] = np.inf  # a point is not its own neighbour
+            candidates = np.hstack([neighbors[rows], np.broadcast_to(box.rows, new.shape)])
+            lengths = np.hstack([distances[rows], new])
+            nearest = np.argsort(lengths, axis=1)[:, :k]
+            neighbors[rows] = np.take_along_axis(candidates, nearest, axis=1)
+            distances[rows] = np.take_along_axis(lengths, nearest, axis=1)
 
-    neighbors = np.empty((len(points), k), np.intp)
-    for leaf in range(2**depth - 1, len(nodes)):
-        rows, query = nodes[leaf], points[nodes[leaf]].T[:, :, None]
-        home = nodes[max((leaf + 1) // 16 - 1, 0)]  # the ancestor four levels up, whose points bound the distances
-        radius = np.partition(distances(rows, home), k)[:, [k]]
-        within = np.array([0])
-        for _ in range(depth):  # descend into the boxes that could hold a nearer point
-            within = np.concatenate([2 * within + 1, 2 * within + 2])
-            gap = np.maximum(low[within].T[:, None] - query, query - high[within].T[:, None]).clip(0)
-            within = within[((gap**2).sum(0) < radius).any(0)]
-        among = np.concatenate([home, *(nodes[i] for i in within)])
-        among = np.unique(among[(distances(rows, among) <= radius).any(0)])
-        distance = np.where(rows[:, None] == among, np.inf, distances(rows, among))
-        found = np.argpartition(distance, k - 1)[:, :k]
-        order = np.argsort(np.take_along_axis(distance, found, 1))
-        neighbors[rows] = among[np.take_along_axis(found, order, 1)]
+    def look_within(box: Box) -> None:
+        """Each point looks in its own half first, which leaves little of the other half within reach."""
+        if not box.halves:
+            look_in(box, box.rows)
+        for own, other in itertools.permutations(box.halves, 2):
+            look_within(own)
+            look_in(other, own.rows)
+
+    look_within(kd_tree(points, np.arange(N)))
     return neighbors
 
 
-def gradients(x: Array, f: Array, n_neighbors: Range) -> Array:
-    """Algorithm 3: the derivatives of f (N, outputs) at the points x (N, d), shape (N, d * outputs)."""
+def gradients(x: Array, f: Array, neighbors: Indices, n_neighbors: Range) -> Array:
+    """Algorithm 3: the derivatives of f, (N,) or (N, outputs), at the points x (N, d). Shape (N, d * outputs).
+
+    `neighbors` is the paper's J, (N, k_max). Each point takes the k in `n_neighbors` that gives the least PRESS.
+    """
     k_min, k_max = n_neighbors
-    J = nearest_neighbors(np.c_[x, f], k_max)
-    D = []
-    for rows in _chunks(len(x), 1024):
-        A, F = x[rows, None] - x[J[rows]], f[rows, None] - f[J[rows]]  # eq. 27, for each point
-        C, delta = zip(*(ols_press(A[:, :k], F[:, :k]) for k in range(k_min, k_max + 1)), strict=True)
-        D.append(np.array(C)[np.argmin(delta, axis=0), np.arange(len(A))])
-    return np.concatenate(D).reshape(len(x), -1)
+    A = x[:, None] - x[neighbors]  # eq. 27, stacked for all the points
+    F = f[:, None] - f[neighbors]
+    fits = [ols_press(A[:, :k], F[:, :k]) for k in range(k_min, k_max + 1)]
+    C, delta = zip(*fits, strict=True)
+    k_opt = np.argmin(delta, axis=0)
+    return np.array(C)[k_opt, np.arange(len(x))].reshape(len(x), -1)
 
 
 # Step 4: the partition and the local models (section 3.5)
 
 
 def ward(points: Array, neighbors: Indices | None = None) -> Array:
-    """Ward's merges in order, as a SciPy linkage matrix. Given neighbours, only clusters that touch can merge."""
+    """Ward's clustering: merge the two clusters that add least to the sum of squares, until one is left.
+
+    Given each point's neighbours, only clusters that touch can merge. Returns a SciPy linkage matrix, (N - 1, 4):
+    row i holds the two clusters that form cluster N + i, their distance, and the new size.
+    """
     if neighbors is not None:
         return connected_ward(points, neighbors)
-    return hierarchy.linkage(points, "ward") if len(points) <= 10_000 else chain_ward(points)  # SciPy holds N² / 2
-
-
-def chain_ward(points: Array) -> Array:
-    """Ward in memory O(N): follow a chain of nearest clusters until two are each other's nearest, and merge them."""
-    N = len(points)
-    centre, size, height, chain = points.copy(), np.ones(N), np.zeros(N), [0]
-    found: list[tuple[int, int, float, float]] = []
-    while len(found) < N - 1:
-        a = chain[-1]
-        cost = spatial.distance.cdist(centre[[a]], centre, "sqeuclidean")[0] * size * size[a] / (size + size[a])
-        cost[a] = np.inf
-        if len(chain) == 1 or cost.min() < cost[b := chain[-2]]:
-            chain.append(int(cost.argmin()))
-            continue
-        size[b], height[b] = size[a] + size[b], max(math.sqrt(2 * cost[b]), height[a], height[b])
-        centre[b] += (centre[a] - centre[b]) * size[a] / size[b]
-        centre[a], chain = np.inf, chain[:-2] or [b]  # b now stands for both
-        found.append((a, b, height[b], size[b]))
-    node, merges = list(range(N)), []
-    for new, (a, b, *rest) in enumerate(sorted(found, key=lambda merge: merge[2]), N):
-        merges.append((node[a], node[b], *rest))
-        node[b] = new
-    return np.array(merges)
+    if math.comb(len(points), 2) > MAX_ENTRIES:
+        raise ValueError(f"{len(points)} points are too many to compare in pairs: give n_connect, such as 10")
+    return hierarchy.linkage(points, "ward")
 
 
 def connected_ward(points: Array, neighbors: Indices) -> Array:
-    """Ward under a connectivity graph: each cluster offers its cheapest merge, and a heap picks the cheapest offer."""
-    N = len(points)
-    centre, size = np.vstack([points, points[1:]]), np.ones(2 * N - 1)
-    touching = {a: set(row) for a, row in enumerate(neighbors.tolist())}
+    """Ward under a connectivity diagram, which SciPy lacks. Each cluster offers its cheapest merge to a heap."""
+    centre = points.tolist()
+    size = [1] * len(points)
+    touching = {a: set(row) for a, row in enumerate(neighbors.tolist())}  # of the clusters not yet merged
     for a, row in enumerate(neighbors.tolist()):
         for b in row:
             touching[b].add(a)
-    offers: list[tuple[float, int, int]] = []
+    offers: list[tuple[float, int, int, int]] = []
+
+    def distance(a: int, b: int) -> float:
+        """The root of twice what merging adds to the sum of squares."""
+        return math.dist(centre[a], centre[b]) * math.sqrt(2 * size[a] * size[b] / (size[a] + size[b]))
 
     def offer(a: int) -> None:
-        """Queue the merge of a that adds least to the sum of squares."""
+        # Ties go to the nearest number: on a plateau, all would otherwise wait for the same cluster.
         if touching[a]:
-            b = np.fromiter(touching[a], np.intp)
-            cost = ((centre[b] - centre[a]) ** 2).sum(1) * size[a] * size[b] / (size[a] + size[b])
-            tied = b[cost == cost.min()]  # take the nearest in age, or on a plateau all would court one cluster
-            heapq.heappush(offers, (float(cost.min()), a, int(tied[np.abs(tied - a).argmin()])))
+            heapq.heappush(offers, min((distance(a, b), abs(a - b), a, b) for b in touching[a]))
 
-    for a in range(N):
+    for a in touching:
         offer(a)
-    merges: list[tuple[int, int, float, float]] = []
+    merges = []
     while len(touching) > 1:
-        if not offers:  # the graph is in pieces: let them all touch
+        if not offers:  # the diagram is in several pieces: let them all touch
             for a in touching:
                 touching[a] = touching.keys() - {a}
                 offer(a)
-        cost, a, b = heapq.heappop(offers)
+        height, _, a, b = heapq.heappop(offers)
         if a in touching and b in touching:
-            new = N + len(merges)
-            size[new] = size[a] + size[b]
-            centre[new] = centre[a] + (centre[b] - centre[a]) * size[b] / size[new]
+            new = len(size)
+            size.append(size[a] + size[b])
+            share = size[b] / size[new]
+            centre.append([u + share * (v - u) for u, v in zip(centre[a], centre[b], strict=True)])
             touching[new] = (touching.pop(a) | touching.pop(b)) - {a, b}
             for other in touching[new]:
                 touching[other] -= {a, b}
                 touching[other].add(new)
-            merges.append((a, b, math.sqrt(2 * cost), size[new]))
+            merges.append((a, b, height, size[new]))
             offer(new)
-        elif a in touching:  # its partner has merged meanwhile
+        elif a in touching:  # b has merged since a made its offer
             offer(a)
     return np.array(merges)
 
 
 def partitions(merges: Array) -> Iterator[list[Range]]:
-    """Figure 3: 1, 2, 3 ... elements, by undoing the last merges. An element is a span of the tree's leaves."""
+    """Figure 3: the partitions into 1, 2, 3 ... elements, by undoing the last merges.
+
+    An element (start, stop) holds the rows `hierarchy.leaves_list(merges)[start:stop]`.
+    """
     N = len(merges) + 1
     size = np.r_[np.ones(N), merges[:, 3]].astype(int)
-    spans = {2 * N - 2: (0, N)}
-    yield list(spans.values())
-    for node in range(2 * N - 2, N - 1, -1):
-        (start, stop), (a, b) = spans.pop(node), merges[node - N, :2].astype(int)
-        spans |= {a: (start, start + size[a]), b: (start + size[a], stop)}
-        yield list(spans.values())
+    root = 2 * N - 2
+    elements = {root: (0, N)}
+    yield list(elements.values())
+    for cluster in range(root, N - 1, -1):
+        start, stop = elements.pop(cluster)
+        a, b = merges[cluster - N, :2].astype(int)
+        elements[a] = (start, start + size[a])
+        elements[b] = (start + size[a], stop)
+        yield list(elements.values())
 
 
 class LocalModel(NamedTuple):
-    """One element's polynomial in monomials (eq. 19), and its PRESS error."""
+    """One element's polynomial (eq. 6), with coefficients (M,) or (M, outputs), and its PRESS."""
 
     degree: int
     coefficients: Array
@@ -300,216 +358,225 @@ class LocalModel(NamedTuple):
 
 
 def usable_degrees(N: int, d: int, degree: Range) -> list[int]:
-    """PRESS is undefined unless there are more points than terms."""
-    return [degree[0], *itertools.takewhile(lambda n: n_terms(n, d) < N, range(degree[0] + 1, degree[1] + 1))]
+    """n_min, and the degrees up to n_max that have fewer terms than points: the others have an infinite PRESS."""
+    n_min, n_max = degree
+    return [n for n in range(n_min, n_max + 1) if n == n_min or n_terms(n, d) < N]
 
 
 def local_model(A: Array, b: Array, d: int, degree: Range) -> LocalModel:
-    """Eq. 29: the degree with the least PRESS."""
-    degrees = usable_degrees(len(b), d, degree)
-    return min((LocalModel(n, *ols_press(A[:, : n_terms(n, d)], b)) for n in degrees), key=lambda model: model.press)
+    """Eq. 29: the degree with the least PRESS, from one element's rows of the design matrix and of the outputs."""
+    models = []
+    for n in usable_degrees(len(b), d, degree):
+        coefficients, press = ols_press(A[:, : n_terms(n, d)], b)
+        models.append(LocalModel(n, coefficients, float(press)))
+    return min(models, key=lambda model: model.press)
 
 
 def select_partition(
-    x: Array, f: Array, merges: Array, n_elements: Range, degree: Range, tol: float
+    A: Array, B: Array, merges: Array, d: int, n_elements: Range, degree: Range, tol: float
 ) -> tuple[Indices, list[LocalModel]]:
-    """Algorithm 4: the labels and local models of the partition whose worst element has the least PRESS."""
-    order = hierarchy.leaves_list(merges)  # in this order an element's rows of A are a view, not a copy
-    A, B = design_matrix(x[order], usable_degrees(len(x), x.shape[1], degree)[-1]), f[order]
+    """Algorithm 4: the labels (N,) and the local models of the partition whose worst element has the least PRESS."""
+    order = hierarchy.leaves_list(merges)
     done: dict[Range, LocalModel] = {}
     delta_opt = np.inf
     for partition in itertools.islice(partitions(merges), n_elements[0] - 1, n_elements[1]):
-        for start, stop in set(partition) - set(done):
-            done[start, stop] = local_model(A[start:stop], B[start:stop], x.shape[1], degree)
-        delta = max(done[element].press for element in partition)  # eq. 30
-        logger.info("%d elements: the worst has PRESS %.3g", len(partition), delta)
-        if delta <= delta_opt:
-            delta_opt, best = delta, partition
-        if delta <= tol:
+        for start, stop in partition:
+            if (start, stop) not in done:
+                I = order[start:stop]
+                done[start, stop] = local_model(A[I], B[I], d, degree)
+        delta_p = max(done[element].press for element in partition)  # eq. 30
+        logger.info("%d elements: the worst has PRESS %.3g", len(partition), delta_p)
+        if delta_p <= delta_opt:
+            delta_opt = delta_p
+            best = partition
+        if delta_p <= tol:  # the early stop
             break
-    labels = np.empty(len(x), np.intp)
+    labels = np.empty(len(B), dtype=np.intp)
     for e, (start, stop) in enumerate(best):
         labels[order[start:stop]] = e
     return labels, [done[element] for element in best]
 
 
-# Step 5: the classifier (section 3.6)
+# Step 5: the classifier (section 3.6), with the paper's settings
 
-LEARNING_RATES = tuple(k * 10.0**-m for m in range(1, 8) for k in (1, 2, 5))
+HIDDEN_LAYERS = (50, 50)
+LEARNING_RATES = tuple(k * 10.0**-m for m in range(1, 8) for k in (1, 2, 5))  # section 4
+BETA_1 = 0.9
+BETA_2 = 0.999
+BATCH_SIZE = 200
+N_EPOCHS = 200
+# What the paper leaves open is as in scikit-learn, which its authors used.
+ADAM_EPSILON = 1e-8
+MIN_GAIN = 1e-4  # training has converged when the loss gains less than this ...
+PATIENCE = 10  # ... in more than this many epochs in a row
 
 
 class MLP:
-    """Two hidden layers of 50 ReLUs and a softmax. `layers` holds views (W, b) of the one vector `weights`."""
+    """A multi-layer perceptron: layers of ReLUs, then a softmax. The last row of each matrix W is its bias."""
 
     def __init__(self, d: int, n_classes: int, rng: np.random.Generator) -> None:
-        self.shapes = list(itertools.pairwise([d, 50, 50, n_classes]))
-        glorot = [rng.uniform(-1, 1, (m + 1) * n) * math.sqrt(6 / (m + n)) for m, n in self.shapes]
-        self.weights = np.concatenate(glorot)
-        blocks = np.split(self.weights, np.cumsum([len(block) for block in glorot[:-1]]))
-        self.layers = [(w[:-n].reshape(m, n), w[-n:]) for w, (m, n) in zip(blocks, self.shapes, strict=True)]
+        self.weights = []
+        for n_in, n_out in itertools.pairwise([d, *HIDDEN_LAYERS, n_classes]):
+            bound = math.sqrt(6 / (n_in + n_out))  # Glorot's initialisation
+            self.weights.append(rng.uniform(-bound, bound, (n_in + 1, n_out)))
 
-    def forward(self, x: Array) -> list[Array]:
-        """What enters each layer, and last the log-probabilities."""
-        a = [x]
-        for W, b in self.layers[:-1]:
-            a.append(np.maximum(a[-1] @ W + b, 0))
-        W, b = self.layers[-1]
-        z = a[-1] @ W + b
-        return [*a, z - np.logaddexp.reduce(z, axis=1, keepdims=True)]
+    def forward(self, x: Array) -> tuple[list[Array], Array]:
+        """What enters each layer, and the logarithms of the probabilities, (n, n_classes)."""
+        entering = [x]
+        for W in self.weights[:-1]:
+            entering.append(np.maximum(entering[-1] @ W[:-1] + W[-1], 0))
+        W = self.weights[-1]
+        z = entering[-1] @ W[:-1] + W[-1]
+        return entering, z - np.logaddexp.reduce(z, axis=1, keepdims=True)
 
-    def backward(self, x: Array, one_hot: Array) -> tuple[float, Array]:
-        """The mean cross-entropy and its gradient with respect to `weights`."""
-        *a, log_p = self.forward(x)
-        error, gradient = (np.exp(log_p) - one_hot) / len(x), []
-        for (W, _), entering in zip(self.layers[::-1], a[::-1], strict=True):
-            gradient += [error.sum(0), (entering.T @ error).ravel()]
-            error = error @ W.T * (entering > 0)
-        return -float(np.vdot(one_hot, log_p)) / len(x), np.concatenate(gradient[::-1])
+    def backward(self, x: Array, one_hot: Array) -> tuple[float, list[Array]]:
+        """Backpropagation: the mean cross-entropy, and its gradient with respect to each W."""
+        entering, log_p = self.forward(x)
+        loss = -float(np.vdot(one_hot, log_p)) / len(x)
+        error = (np.exp(log_p) - one_hot) / len(x)  # the loss's derivative with respect to a layer's z
+        gradient: list[Array] = []
+        for W, a in zip(reversed(self.weights), reversed(entering), strict=True):
+            gradient.insert(0, np.vstack([a.T @ error, error.sum(axis=0)]))
+            error = (error @ W[:-1].T) * (a > 0)
+        return loss, gradient
 
     def predict_proba(self, x: Array) -> Array:
-        return _by_chunks(lambda x: np.exp(self.forward(x)[-1]), x)
+        """The probability of each class at the points x (n, d), shape (n, n_classes)."""
+        return np.exp(self.forward(x)[1])
 
 
 def train_mlp(x: Array, labels: Indices, rate: float, seed: int) -> MLP:
-    """Adam on batches of 200, for 200 epochs or until more than ten in a row gain under 1e-4 (scikit-learn's rule)."""
-    rng, one_hot = np.random.default_rng(seed), np.eye(labels.max() + 1)[labels]
+    """Minimise the cross-entropy with Adam, which steps by m / √v: running means of the gradient and its square."""
+    rng = np.random.default_rng(seed)
+    one_hot = np.eye(labels.max() + 1)[labels]
     network = MLP(x.shape[1], one_hot.shape[1], rng)
-    m, v = np.zeros((2, len(network.weights)))
-    t, least, stalled = 0, np.inf, 0
-    for _ in range(200):
-        total = 0.0
-        for batch in np.split(rng.permutation(len(x)), range(200, len(x), 200)):
-            loss, g = network.backward(x[batch], one_hot[batch])
-            t, total = t + 1, total + loss * len(batch) / len(x)
-            m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
-            network.weights -= rate / (1 - 0.9**t) * m / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
-        least, stalled = min(least, total), 0 if total < least - 1e-4 else stalled + 1
-        if stalled > 10:
+    first_moments = [np.zeros_like(W) for W in network.weights]
+    second_moments = [np.zeros_like(W) for W in network.weights]
+    best_loss = np.inf
+    stalled = 0
+    t = 0
+    for _ in range(N_EPOCHS):
+        loss = 0.0
+        for batch in np.split(rng.permutation(len(x)), range(BATCH_SIZE, len(x), BATCH_SIZE)):
+            batch_loss, gradient = network.backward(x[batch], one_hot[batch])
+            loss += batch_loss * len(batch) / len(x)
+            t += 1
+            for W, g, m, v in zip(network.weights, gradient, first_moments, second_moments, strict=True):
+                m += (1 - BETA_1) * (g - m)
+                v += (1 - BETA_2) * (g**2 - v)
+                W -= rate / (1 - BETA_1**t) * m / (np.sqrt(v / (1 - BETA_2**t)) + ADAM_EPSILON)
+        stalled = 0 if loss < best_loss - MIN_GAIN else stalled + 1
+        best_loss = min(best_loss, loss)
+        if stalled > PATIENCE:
             break
     return network
 
 
 def select_mlp(x: Array, labels: Indices, seed: int, rates: Sequence[float] = LEARNING_RATES) -> MLP:
-    """The first network of the sweep over learning rates that classifies the most training points."""
-    best_accuracy = -1.0
+    """One network for each learning rate: the first that classifies the most training points rightly."""
+    best_accuracy = -np.inf
     for rate in rates:
         network = train_mlp(x, labels, rate, seed)
-        accuracy = np.mean(network.predict_proba(x).argmax(1) == labels)
+        accuracy = np.mean(network.predict_proba(x).argmax(axis=1) == labels)
         logger.info("learning rate %g: accuracy %.4f", rate, accuracy)
         if accuracy > best_accuracy:
-            best_accuracy, best = accuracy, network
+            best_accuracy = accuracy
+            best = network
         if accuracy == 1:
             break
     return best
 
 
-def _read_inputs(inputs: Inputs) -> tuple[list[str] | None, list[Any]]:
-    """The inputs' names (None for a list) and their frozen distributions."""
-    names = list(inputs) if isinstance(inputs, Mapping) else None
-    if not np.iterable(inputs) or len(inputs) == 0:
-        raise ValueError(f"inputs must be a list or a dict with one entry per input, not {inputs!r}")
-    laws = []
-    for name, law in inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs):
-        if np.shape(law) == (2,):
-            low, high = _read_numbers(law, f"inputs[{name!r}]")
-            if low >= high:
-                raise ValueError(f"inputs[{name!r}] is a reversed or empty range, {law}: give (low, high)")
-            law = stats.uniform(low, high - low)
-        median = law.median() if isinstance(getattr(law, "dist", None), stats.rv_continuous) else np.nan
-        if np.ndim(median) or not np.isfinite(median):
-            raise ValueError(
-                f"inputs[{name!r}] must be a (low, high) pair or a frozen continuous distribution "
-                "with valid scalar parameters, such as scipy.stats.norm(0, 1)"
-            )
-        laws.append(law)
-    return names, laws
+# The whole method (section 3.7)
 
 
-def _read_numbers(values: ArrayLike, label: str) -> Array:
-    """An array of finite floats, or an error that names the rows at fault."""
-    try:
-        array = np.atleast_1d(np.asarray(values))
-        if array.dtype.kind == "c":
-            raise TypeError("it is complex")
-        array = array.astype(float, copy=False)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{label} must be a rectangular array of real numbers: {error}") from None
-    if (bad := ~np.isfinite(array) | np.ma.getmask(values)).any():
-        rows = np.unique(np.nonzero(bad)[0])
-        raise ValueError(f"{label} has NaN or inf in {len(rows)} rows, {rows[:10].tolist()}: mend or remove them")
-    return array
+class PiecewiseModel(NamedTuple):
+    """Eq. 19: one polynomial for each element, and a classifier in place of the indicator functions."""
+
+    laws: Laws | None
+    labels: Indices  # (N,): the element of each run
+    models: list[LocalModel]
+    classifier: Any  # None where there is one element
+
+    def to_x(self, p: ArrayLike) -> Array:
+        p = finite_matrix(p, "p")
+        return p if self.laws is None else to_unit_cube(p, self.laws)
+
+    def probabilities(self, p: ArrayLike) -> Array:
+        """The probability that each of the points p (n, d) lies in each element, shape (n, N_E)."""
+        x = self.to_x(p)
+        return np.ones((len(x), 1)) if self.classifier is None else self.classifier.predict_proba(x)
+
+    def predict(self, p: ArrayLike, theta: float = 0.0) -> Array:
+        """The output at the points p, (n,) or (n, outputs); NaN where no element has a probability of θ or more."""
+        x = self.to_x(p)
+        probabilities = self.probabilities(p)
+        element = probabilities.argmax(axis=1)
+        f = np.empty((len(x), *self.models[0].coefficients.shape[1:]))
+        for e, model in enumerate(self.models):
+            f[element == e] = model(x[element == e])
+        f[probabilities.max(axis=1) < theta] = np.nan  # the indecision zone of section 3.6
+        return f
 
 
-def _read_points(X: Any, d: int | None = None, names: list[str] | None = None) -> Array:
-    """X as an (n, d) array, with a DataFrame's columns taken by name."""
-    if names and hasattr(X, "columns"):
-        if missing := [name for name in names if name not in X.columns]:
-            raise ValueError(f"X lacks the columns {missing}: it has {list(X.columns)}")
-        X = X[names]
-    X = _read_numbers(X, "X")
-    d = d or (X.shape[1] if X.ndim > 1 else 0) or 1
-    if X.ndim == 1 and d == 1:
-        return X[:, None]
-    if X.ndim != 2 or X.shape[1] != d:
-        hint = "is it transposed?" if X.ndim == 2 and len(X) == d else "give one row per point"
-        raise ValueError(f"X has shape {X.shape}, not (n, {d}): {hint}")
-    return X
+def fit_meacd(
+    p: ArrayLike,
+    B: ArrayLike,
+    laws: Laws | None = None,
+    *,
+    n_elements: Range = (1, 10),
+    degree: Range = (0, 10),
+    n_neighbors: Range | None = None,
+    n_connect: int | None = None,
+    tol: float = 1e-5,
+    classifier: Any = None,
+    seed: int = 0,
+) -> PiecewiseModel:
+    """Steps 2 to 5, on the runs at the points p (N, d) with the outputs B, (N,) or (N, outputs).
 
+    laws : the inputs' distributions. None if p is already in the unit cube.
+    n_elements, degree, n_neighbors : the least and the most N_E, n and k. The paper's k is 3d to 5d.
+    n_connect : k_connect, or None for no connectivity diagram.
+    tol : δ_min, the PRESS at which the search for a partition stops early.
+    classifier : anything with `fit` and `predict_proba`, to be fitted in place of the MLP, which `seed` fixes.
+    """
+    p = finite_matrix(p, "p")
+    B = np.asarray(B, dtype=float)
+    N, d = p.shape
+    if B.shape[:1] != (N,) or B.ndim > 2:
+        raise ValueError(f"p has shape {p.shape} and B {B.shape}: give one row of each per run")
+    f = finite_matrix(np.c_[B], "B")
+    x = p if laws is None else to_unit_cube(p, laws)
+    if not np.all((x >= 0) & (x <= 1)):
+        raise ValueError("p is outside the unit cube: give laws, such as scipy.stats.uniform(low, high - low)")
+    n_neighbors = n_neighbors or (3 * d, 5 * d)
+    for name, (least, most) in {"n_elements": n_elements, "degree": degree, "n_neighbors": n_neighbors}.items():
+        if not 0 <= least <= min(most, N):
+            raise ValueError(f"{name} is {least, most}: give (least, most), in that order and within the {N} runs")
 
-def _read_count(n: Any, label: str, least: int = 0, most: float = np.inf) -> int:
-    if not isinstance(n, int | np.integer) or not least <= n <= most:
-        limits = f"from {least} to {most}" if most < np.inf else f"of {least} or more"
-        raise ValueError(f"{label} must be an integer {limits}, not {n!r}")
-    return int(n)
+    A = design_matrix(x, max(usable_degrees(N, d, degree)))  # Step 2
 
+    J = nearest_neighbors(np.c_[x, f], n_neighbors[1])  # Step 3: in the space F, so on one side of a jump
+    D = gradients(x, f, J, n_neighbors)
 
-def _varies(table: Array) -> Mask:
-    """The columns that differ by more than rounding."""
-    return np.ptp(table, axis=0) > 4 * np.spacing(np.abs(table).max(0))
+    connected = nearest_neighbors(x, n_connect) if n_connect else None  # Step 4: the diagram is in the space X ...
+    merges = ward(np.c_[f, D], connected)  # ... and the clusters are in the space D
+    labels, models = select_partition(A, B, merges, d, n_elements, degree, tol)
 
-
-def _by_chunks(function: Callable[[Array], NDArray[Any]], x: Array) -> NDArray[Any]:
-    return np.concatenate([function(x[rows]) for rows in _chunks(len(x))])
-
-
-def _chunks(n: int, size: int = 16384) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, max(n, 1), size)]
-
-
-def _read_runs(X: Any, y: ArrayLike, laws: list[Any] | None, names: list[str] | None) -> tuple[Array, Array]:
-    X, y = _read_points(X, len(laws) if laws else None, names), _read_numbers(y, "y")
-    if y.size == 0:
-        raise ValueError("y is empty: give at least 3 runs")
-    if y.ndim > 2 or len(y) != len(X):
-        hint = "is one transposed?" if len(y) in X.shape[1:] or len(X) in y.shape[1:] else "give a row of each per run"
-        raise ValueError(f"X has shape {X.shape} and y {y.shape}, not (n, d) and (n,) or (n, m): {hint}")
-    if max(np.abs(X).max(), np.abs(y).max()) > 1e100:
-        raise ValueError("X or y exceeds 1e100: remove the runs that failed, or change the units")
-    if X.shape[1] > 40:
-        raise ValueError(f"X has {X.shape[1]} columns, but at most 40 inputs are supported")
-    for m, law in enumerate(laws or []):
-        (low, high), rounding = law.support(), min(1e-7 * np.abs(X[:, m]).max(), 1e-3 * np.ptp(X[:, m]))
-        if len(rows := np.flatnonzero((X[:, m] < low - rounding) | (X[:, m] > high + rounding))):
-            raise ValueError(
-                f"X is outside the support [{low:g}, {high:g}] of input {names[m] if names else m!r} "
-                f"in {len(rows)} rows, {rows[:10].tolist()}: widen the input or remove them"
-            )
-    return X, y
-
-
-def _read_range(pair: Any, label: str, least: int) -> Range:
-    if np.shape(pair) != (2,) or _read_count(pair[0], label, least) > _read_count(pair[1], label, least):
-        raise ValueError(f"{label} is {pair!r}, reversed or not a pair: give (least, most), such as (2, 2)")
-    return int(pair[0]), int(pair[1])
-
-
-def _check_size(N: int, degree: int, d: int) -> None:
-    if N * (M := n_terms(degree, d)) > MAX_ENTRIES:
-        raise ValueError(f"degree {degree} in {d} inputs makes a {N} x {M} design matrix, too large: lower the degree")
+    if len(models) == 1:  # Step 5
+        classifier = None
+    elif classifier is None:
+        classifier = select_mlp(x, labels, seed)
+    else:
+        classifier.fit(x, labels)
+    return PiecewiseModel(laws, labels, models, classifier)
 
 
 def __getattr__(name: str) -> Any:
-    homes = {"MEACD": "uq_surrogates.piecewise.model"}
+    """Hand out `MEACD`, the estimator that needs no settings, and `sample`, from the package built on this file."""
+    homes = {"MEACD": "uq_surrogates.piecewise.model", "sample": "uq_surrogates.inputs"}
     if name not in homes:
-        raise AttributeError(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.util.find_spec("uq_surrogates") is None:
+        raise ImportError(f"{name} needs the uq_surrogates folder: copy it beside this file, or install the project")
     return getattr(importlib.import_module(homes[name]), name)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from meacd import Array, Indices, Mask, Range, gradients, nearest_neighbors, select_mlp, select_partition, ward
+from meacd import Array, Indices, Mask, Range, nearest_neighbors, select_mlp, ward
 from uq_surrogates.piecewise.expansion import Expansion
 from uq_surrogates.piecewise.gate import Gate, fit_gate
+from uq_surrogates.piecewise.raw import gradients, select_partition
 from uq_surrogates.piecewise.search import Observations, Partition, neighborhoods, overlap, search_rows
 
 # The two methods, each from end to end

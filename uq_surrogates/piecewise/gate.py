@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from meacd import Array, Indices, Mask, _by_chunks
+from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.borders import Border, fit_border
 from uq_surrogates.piecewise.expansion import Expansion
+from uq_surrogates.piecewise.raw import _by_chunks
 from uq_surrogates.piecewise.search import Partition
 
 

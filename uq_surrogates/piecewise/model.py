@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import spatial, special, stats
 
-from meacd import (
+from meacd import Array, Indices, Mask, Range, from_unit_cube, logger, to_unit_cube, usable_degrees
+from uq_surrogates.piecewise.fit import Settings, fit_paper, fit_robust
+from uq_surrogates.piecewise.raw import (
     FAR,
-    Array,
-    Indices,
     Inputs,
-    Mask,
-    Range,
     _by_chunks,
     _check_size,
     _read_count,
@@ -26,12 +24,7 @@ from meacd import (
     _read_range,
     _read_runs,
     _varies,
-    from_unit_cube,
-    logger,
-    to_unit_cube,
-    usable_degrees,
 )
-from uq_surrogates.piecewise.fit import Settings, fit_paper, fit_robust
 from uq_surrogates.piecewise.search import neighborhoods
 
 # The model

@@ -9,20 +9,9 @@ import numpy as np
 from scipy import spatial
 from scipy.cluster import hierarchy
 
-from meacd import (
-    Array,
-    Indices,
-    Mask,
-    Range,
-    _by_chunks,
-    _chunks,
-    gradients,
-    logger,
-    nearest_neighbors,
-    partitions,
-    ward,
-)
+from meacd import Array, Indices, Mask, Range, logger, nearest_neighbors, partitions, ward
 from uq_surrogates.piecewise.expansion import Expansion, expand, levels
+from uq_surrogates.piecewise.raw import _by_chunks, _chunks, gradients
 
 # Robust Step 4: split an element with Ward, move points to the model that predicts them, merge what needs no border
 
