@@ -1,12 +1,29 @@
-"""Tree-based composed functions, as published."""
+"""Tree-based composed functions (TBCF): principal component analysis in high dimension.
 
-import importlib
-import logging
-import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+The method of A. Nouy (Numerische Mathematik 141, 2019), in the order and symbols of part 4 of G. Perrin's slides,
+"Goal-oriented designs for statistical learning in high dimension" (Séminaire Phimeca, 2019).
+
+A dimension tree groups the d inputs. Each of its nodes α, a set of inputs, has an approximation space Ĥ_α of functions
+of x_α: polynomials at a leaf, and products of the sons' functions above. From the leaves to the root, a few runs of y
+reduce each Ĥ_α to the principal subspace U_α that y needs. The surrogate ŷ is the projection of y at the root.
+
+    >>> import numpy as np
+    >>> from scipy import stats
+    >>> from tbcf import fit_tbcf
+    >>> def y(x):
+    ...     return np.sin(x.sum(axis=1))
+    >>> y_hat = fit_tbcf(y, [stats.uniform(-1, 2)] * 5, tree=((0, (1, 2)), (3, 4)), rank=2, degree=10)
+    >>> x = np.full((1, 5), 0.3)
+    >>> bool(abs(y_hat(x) - y(x))[0] < 1e-8)
+    True
+
+This file needs only NumPy and SciPy. `TBCF`, which finds the tree, ranks and degrees itself, also needs the package.
+"""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,43 +31,31 @@ from scipy import linalg, special
 
 Array = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
-Inputs = Sequence[Any] | Mapping[str, Any]
-Tree = list[tuple[int, ...]]  # each node's children; the d leaves come first, and parents after their children
-Run = Callable[[list[Array]], list[Array]]  # blocks of points (..., d) -> their outputs (..., m), in one batch
-
-logger = logging.getLogger(__name__)
+Function = Callable[[Array], Array]
 
 TINY = 1e-300  # added where a zero would be divided by, or have its logarithm taken
-MAX_DEGREE = 100
-MAX_NUMBERS = 10**8  # the most coordinates, runs times d, in the points that are asked for at once
+SCORES = np.linspace(-5.5, 5.5, 705)  # a law is cut at 5.5σ: further out, simulators meet radii below zero
 
 
-class Moments(NamedTuple):
-    mean: Any
-    variance: Any
+class Space(NamedTuple):
+    """Q orthonormal functions v_q of x_α, and the P >= Q points from which a function is projected on them.
+
+    A value of x_α is held as a whole point of d coordinates, of which only those in α count.
+    """
+
+    alpha: Mask  # (d,): which inputs are in α
+    basis: Function  # (n, d) points -> (Q, n) values of the v_q
+    points: Array  # (P, d)
+    factors: list[Array]  # their Kronecker product is the (P, Q) matrix of the v_q at the points
 
 
-class SobolIndices(NamedTuple):
-    first: Array  # (d,), or (d, m) for m outputs
-    total: Array
+# The leaves' spaces Ĥ_i: "Legendre polynomials for instance"
 
 
-# The leaves: orthonormal polynomials and well-chosen points
-
-# Every law is held as its quantiles at these normal scores, where the trapezoid rule converges geometrically.
-SCORES = np.linspace(-12, 12, 24 * 64 + 1)
-MASS = np.exp(-(SCORES**2) / 2)  # the probability that each quantile stands for, up to a factor
-REACH = np.abs(SCORES) <= 5.5  # further out, simulators meet unphysical values such as a negative radius
-
-
-def quantiles(law: Any) -> Array:
-    """The law's quantiles at SCORES. Where SciPy cannot resolve a far tail, the last value that it can is repeated."""
-    lower, upper = special.ndtr(SCORES[SCORES < 0]), special.ndtr(-SCORES[SCORES >= 0])
-    with warnings.catch_warnings(action="ignore"):
-        low, high = law.ppf(lower), law.isf(upper)
-        x, round_trip = np.append(low, high), np.append(law.cdf(low) / lower, law.sf(high) / upper)
-    resolved = np.isfinite(x) & (REACH | (np.abs(round_trip - 1) < 0.5))
-    return np.interp(SCORES, SCORES[resolved], x[resolved])
+def quadrature(law: Any) -> tuple[Array, Array]:
+    """Values x and their masses, which stand for a SciPy law: the trapezoid rule on its normal scores."""
+    mass = np.exp(-(SCORES**2) / 2)
+    return law.ppf(special.ndtr(SCORES)), mass / mass.sum()
 
 
 class Polynomials(NamedTuple):
@@ -60,9 +65,9 @@ class Polynomials(NamedTuple):
     b: Array
 
     def __call__(self, x: Array) -> Array:
-        """Their values, (degree + 1, n)."""
+        """Their (degree + 1, n) values at n values of the input."""
         p = np.ones((len(self.a) + 1, len(x)))
-        np.divide(x - self.a[:, None], self.b[:, None], out=p[1:])
+        p[1:] = (x - self.a[:, None]) / self.b[:, None]
         for k in range(1, len(self.a)):
             p[k + 1] *= p[k]
             p[k + 1] -= self.b[k - 1] / self.b[k] * p[k - 1]
@@ -70,187 +75,217 @@ class Polynomials(NamedTuple):
 
 
 def orthonormal_polynomials(x: Array, mass: Array, degree: int) -> Polynomials:
-    """Stieltjes' procedure for the law that puts the given mass at each x."""
-    a, b = np.zeros(degree), np.zeros(degree)
-    previous, p = np.zeros(len(x)), np.sqrt(mass / mass.sum())
+    """Stieltjes' procedure. It gives Legendre's polynomials for a uniform law, and Hermite's for a normal one."""
+    a = np.zeros(degree)
+    b = np.zeros(degree)
+    previous = np.zeros(len(x))
+    current = np.sqrt(mass / mass.sum())  # p[k] times √mass, so that a dot product is an integral
     for k in range(degree):
-        a[k] = p @ (x * p)
-        following = (x - a[k]) * p - b[k - 1] * previous
-        b[k] = linalg.blas.dnrm2(following)
-        previous, p = p, following / b[k]
+        a[k] = current @ (x * current)
+        following = (x - a[k]) * current - b[k - 1] * previous
+        b[k] = linalg.norm(following, check_finite=False)
+        previous, current = current, following / b[k]
     return Polynomials(a, b)
 
 
-def unseen(x: Array, points: Array) -> Array:
-    """At each quantile x, the logarithm of its mass times the square of the polynomial that vanishes at the points."""
-    return np.log(MASS) + 2 * np.log(np.abs(x - points[:, None]) + TINY).sum(axis=0)
+def leja_criterion(x: Array, mass: Array, points: Array) -> Array:
+    """At each x, log(mass × Π_p (x - points[p])²). It is greatest where the points see the least of a polynomial."""
+    distances = np.abs(x - points[:, None]) + TINY
+    return np.log(mass) + 2 * np.log(distances).sum(axis=0)
 
 
-def tails_dominate(x: Array, points: Array) -> bool:
-    """Whether that polynomial weighs far more beyond reach, where nothing is ever run, than within it."""
-    size = unseen(x, points)
-    return size.max() > size[REACH].max() + math.log(1000)
+def add_leja_point(x: Array, mass: Array, points: Array) -> Array:
+    """The points and one more: our reading of "well-chosen" at a leaf."""
+    return np.append(points, x[np.argmax(leja_criterion(x, mass, points))])
 
 
-def add_leja_point(x: Array, points: Array) -> Array:
-    """The points and one more, where they see the least. Unlike Gauss points, these stay as the degree rises."""
-    return np.append(points, x[REACH][np.argmax(unseen(x, points)[REACH])])
+def leaf_space(alpha: Mask, polynomials: Polynomials, points: Array) -> Space:
+    """Ĥ_i: polynomials of the one input in α, to be fitted at the given (P,) values of it."""
+    return Space(alpha, lambda x: polynomials(x[:, alpha].ravel()), np.outer(points, alpha), [polynomials(points).T])
 
 
-def leaf_space(x: Array, points: Array) -> tuple[Polynomials, Array]:
-    """The polynomials that the points determine, and their projector: the matrix from values to coefficients."""
-    mass = MASS * REACH if tails_dominate(x, points[:-1]) else MASS  # or guesses would swamp the variance
-    polynomials = orthonormal_polynomials(x, mass, len(points) - 1)
-    return polynomials, np.linalg.inv(polynomials(points).T)
+# The intermediary nodes' spaces Ĥ_α = ⊗ U_β, over the sons β of α
 
 
-# The composed function
+def cross(alpha: Mask, rows: Array, columns: Array) -> Array:
+    """The points (x_α, x_{α^c}) that join each row's x_α to each column's x_{α^c}: (rows, columns, d)."""
+    return np.where(alpha, rows[:, None], columns)
 
 
-class Network(NamedTuple):
-    """A node's functions are its core's combinations of the products of its children's; the root's are the outputs."""
-
-    tree: Tree
-    polynomials: list[Polynomials]
-    cores: list[Array]  # (Q, rank) for each node: Q is degree + 1 at a leaf, else the product of the children's ranks
-
-
-def evaluate(network: Network, X: Array) -> Array:
-    """The outputs, (n, m), in chunks such that a node's products, 2 MB at most, fit the processor's cache."""
-    tree, polynomials, cores = network
-    d, chunk = len(polynomials), min(4096, 1 + 2**18 // max(map(len, cores)))
-    y = np.empty((len(X), cores[-1].shape[1]))
-    for start in range(0, len(X), chunk):
-        x, values = X[start : start + chunk].T, dict[int, Array]()
-        for node in range(d, len(tree)):
-            factors = [cores[c].T @ polynomials[c](x[c]) if c < d else values.pop(c) for c in tree[node]]
-            values[node] = cores[node].T @ reduce(lambda u, v: (u[:, None] * v).reshape(-1, u.shape[1]), factors)
-        y[start : start + chunk] = values[len(tree) - 1].T
-    return y
+def product_grid(masks: Sequence[Mask], points: Sequence[Array]) -> Array:
+    """Every combination of one point from each group of inputs, in the order of the Kronecker product."""
+    grid = points[-1]
+    for mask, rows in zip(masks[-2::-1], points[-2::-1], strict=True):
+        grid = cross(mask, rows, grid).reshape(-1, len(mask))
+    return grid
 
 
-def kron_dot(matrices: Iterable[Array], Z: Array) -> Array:
-    """The Kronecker product of the matrices, which is never formed, times Z."""
+def products(values: Sequence[Array]) -> Array:
+    """Every product of one function from each set: values (Q_1, n), (Q_2, n) ... give (Q_1 Q_2 ..., n)."""
+    return reduce(lambda u, v: (u[:, None] * v).reshape(len(u) * len(v), -1), values)
+
+
+def tensor_product(sons: Sequence[Space]) -> Space:
+    """Ĥ_α. The inputs are independent, so the products of the sons' functions are orthonormal too."""
+    masks = [son.alpha for son in sons]
+    return Space(
+        alpha=np.logical_or.reduce(masks),
+        basis=lambda x: products([son.basis(x) for son in sons]),
+        points=product_grid(masks, [son.points for son in sons]),
+        factors=[factor for son in sons for factor in son.factors],
+    )
+
+
+# Projection by least squares
+
+
+def kron_dot(matrices: Sequence[Array], Z: Array) -> Array:
+    """The Kronecker product of the matrices, which is never formed, times the matrix Z."""
     width = Z.shape[1]
     for matrix in matrices:
         Z = (matrix @ Z.reshape(matrix.shape[1], -1)).T
     return Z.reshape(width, -1).T
 
 
-# Leaves to root, as in the slides
-#
-# A value of x_α is kept as a whole point of d coordinates, of which only those in the node's mask count. A node of
-# rank r passes r such values to its parent, its rows, with the projector from values there to coefficients on U.
+def projector(V: Array) -> Array:
+    """The (Q, P) matrix that takes values z to the coefficients c that minimise Σ_p ((V c - z)_p / ‖V_p‖)².
 
-
-def node_masks(tree: Tree) -> list[Mask]:
-    """Which inputs lie under each node."""
-    masks = list(np.eye(tree.count(()), dtype=bool))
-    for children in tree[len(masks) :]:
-        masks.append(np.any([masks[child] for child in children], axis=0))
-    return masks
-
-
-def cross(mask: Mask, rows: Array, columns: Array) -> Array:
-    """Every row's x_α with every column's x_{α^c}: (rows, columns, d)."""
-    if rows.size * len(columns) > MAX_NUMBERS:
-        raise ValueError(f"a node needs over {MAX_NUMBERS // len(mask)} runs: use a tree with fewer children per node")
-    return np.where(mask, rows[:, None], columns)
-
-
-def product_grid(factors: Sequence[tuple[Mask, Array]]) -> Array:
-    """Every combination of one point from each (mask, points), in the order of the Kronecker product."""
-    grid = factors[-1][1]
-    for mask, points in reversed(factors[:-1]):
-        grid = cross(mask, points, grid).reshape(-1, len(mask))
-    return grid
-
-
-def from_scores(laws: Sequence[Array], scores: Array) -> Array:
-    """The (n, d) points that have these normal scores."""
-    return np.column_stack([np.interp(z, SCORES[REACH], x[REACH]) for x, z in zip(laws, scores.T, strict=True)])
-
-
-def principal_subspace(W: Array, rank: int) -> Array:
-    """U, the leading left singular vectors of the coefficients W."""
-    return np.linalg.svd(W, full_matrices=False)[0][:, :rank]
-
-
-def weights(projectors: Iterable[Array]) -> Array:
-    """How much an error at each point of a product grid counts in the RMS error: about 1, and less in the tails."""
-    norms = (np.einsum("ij,ij->j", P, P) + TINY for P in projectors)  # of the Lagrange functions, squared
-    return np.sqrt(reduce(np.multiply.outer, [len(norm) / norm.sum() * norm for norm in norms])).ravel()
-
-
-def well_chosen(values: Array) -> NDArray[np.intp]:
-    """As many rows of the values, (P, r), as there are functions: greedily, those that span the most volume."""
-    return linalg.qr(values.T, mode="r", pivoting=True)[1][: values.shape[1]]
-
-
-def plan(tree: Tree, rank: int, degree: int) -> tuple[list[int], int]:
-    """Each node's rank, and the runs that they cost: P_α M_α for each node that is reduced, with M_α = rank.
-
-    A leaf keeps all its polynomials, unless reducing it saves its parent more runs than it costs.
+    Dividing by the norm of V's row keeps a point in a tail, where the functions are large, from ruling the fit.
     """
-    ranks, n_runs = [degree + 1] * tree.count(()), 0
-    for node, children in enumerate(tree[len(ranks) :], len(ranks)):
-        n_columns = 1 if node == len(tree) - 1 else rank
-        for leaf in (child for child in children if not tree[child]):
-            runs_per_function = math.prod(ranks[child] for child in children if child != leaf) * n_columns
-            if (degree + 1 - rank) * runs_per_function > (degree + 1) * rank:
-                ranks[leaf] = rank
-                n_runs += (degree + 1) * rank
-        size = math.prod(ranks[child] for child in children)
-        ranks.append(min(size, rank))
-        n_runs += size if node == len(tree) - 1 else size * rank * (size > rank)
-    return ranks, n_runs
+    norms = np.linalg.norm(V, axis=1) + TINY
+    return np.linalg.pinv(V / norms[:, None]) / norms
 
 
-def levels(tree: Tree) -> list[list[int]]:
-    """The nodes by height above the leaves. Those of one level can be run in one batch."""
-    heights: list[int] = []
-    for children in tree:
-        heights.append(1 + max((heights[child] for child in children), default=-1))
-    return [np.flatnonzero(np.equal(heights, height)).tolist() for height in range(heights[-1] + 1)]
+def least_squares(space: Space, Z: Array) -> Array:
+    """The (Q, M) coefficients of M functions, from their (P, M) values. On a product grid the problem factors."""
+    return kron_dot([projector(V) for V in space.factors], Z)
 
 
-def leaves_to_root(run: Run, laws: list[Array], tree: Tree, rank: int, degree: int, seed: int) -> Network:
-    """Find each node's principal subspace in the product of its children's, then project y on the root's."""
-    masks, ranks = node_masks(tree), plan(tree, rank, degree)[0]
-    columns = from_scores(laws, np.random.default_rng(seed).standard_normal((min(rank, max(ranks)), len(laws))))
-    polynomials, cores, rows, projectors = [], {}, {}, {}
-    for leaf, x in enumerate(laws):  # Ĥ_i
-        points = x[SCORES == 0]
-        for _ in range(degree):
-            points = add_leja_point(x, points)
-        space, projector = leaf_space(x, points)
-        polynomials.append(space)
-        rows[leaf], projectors[leaf] = points[:, None] * masks[leaf], projector
+def run(y: Function, x: Array) -> Array:
+    """y at the (n, d) points x, checked: (n,), or (n, d_y) for a vector."""
+    values = np.asarray(y(x.copy()), dtype=float)
+    if values.ndim not in (1, 2) or len(values) != len(x) or not np.isfinite(values).all():
+        raise ValueError(f"y must give {len(x)} finite values or rows for {len(x)} points, not {values!r}")
+    return values
 
-    for level in levels(tree)[:-1]:
-        parts = {node: tree[node] or (node,) for node in level}  # Ĥ_α = ⊗ U_β, but a leaf starts from its own Ĥ_i
-        grids = {node: product_grid([(masks[part], rows[part]) for part in parts[node]]) for node in level}
-        reduced = [node for node in level if ranks[node] < len(grids[node])]
-        Z = dict(zip(reduced, run([cross(masks[node], grids[node], columns) for node in reduced]), strict=True))
-        for node, grid in grids.items():
-            factors = [projectors[part] for part in parts[node]]
-            if node in Z:
-                units = np.abs(Z[node]).max(axis=(0, 1)) + TINY  # so that every output counts
-                W = kron_dot(factors, (Z[node] / units).reshape(len(grid), -1))
-                U = principal_subspace(W, ranks[node])
-            else:
-                U = np.eye(len(grid))
-            values = kron_dot([np.linalg.inv(factor) for factor in factors], U)  # of U's functions, on the grid
-            chosen = well_chosen(weights(factors)[:, None] * values)
-            cores[node], rows[node], projectors[node] = U, grid[chosen], np.linalg.inv(values[chosen])
 
-    (y,) = run([product_grid([(masks[child], rows[child]) for child in tree[-1]])])  # ŷ = Π y
-    root = kron_dot([projectors[child] for child in tree[-1]], y)
-    return Network(tree, polynomials, [*(cores[node] for node in sorted(cores)), root])
+# "Practical identification of the principal subspaces"
+
+
+def principal_subspace(y: Function, space: Space, samples: Array, rank: int) -> Array:
+    """The slides' "(simplified) algorithm": the (Q, r) coefficients of Û_α on the space's basis, from P × M runs."""
+    # 1. The M samples, chosen at random, give the values of x_{α^c}.
+    # 2. The space gives the orthonormal basis v_1 ... v_Q, and P well-chosen values of x_α.
+    x = cross(space.alpha, space.points, samples).reshape(-1, len(space.alpha))
+    # 3. Ŵ gathers the least-squares coefficients of each x_α ↦ z(x_α, x_{α^c}^(m)), and Ŵ = U S Vᵀ.
+    Z = run(y, x).reshape(len(space.points), -1)  # each component of a vector y has its own columns
+    W = least_squares(space, Z)
+    U = np.linalg.svd(W, full_matrices=False).U
+    # 4. Û_α is spanned by the functions Σ_q U[q, k] v_q, for k = 1 ... r.
+    return U[:, :rank]
+
+
+def importance(projectors: Sequence[Array]) -> Array:
+    """How much an error at each point of a product grid counts in the L² error: about 1, and less in the tails."""
+    squares = [np.sum(matrix**2, axis=0) + TINY for matrix in projectors]
+    shares = [square * (len(square) / square.sum()) for square in squares]
+    return np.sqrt(reduce(np.multiply.outer, shares)).ravel()
+
+
+def well_chosen(V: Array, n_points: int) -> list[int]:
+    """n_points >= r of the rows of V, (P, r), each of which adds the most to the determinant of VᵀV on them."""
+    pivots = linalg.qr(V.T, mode="r", pivoting=True)[1]
+    chosen: list[int] = pivots[: V.shape[1]].tolist()
+    while len(chosen) < min(n_points, len(V)):
+        leverage = np.linalg.norm(V @ np.linalg.pinv(V[chosen]), axis=1)
+        leverage[chosen] = -1
+        chosen.append(int(np.argmax(leverage)))
+    return chosen
+
+
+def subspace(space: Space, U: Array, extra_points: int = 0) -> Space:
+    """Û_α as a space in its turn. Its r functions need only r of the P points, and the extra ones."""
+    V = kron_dot(space.factors, U)
+    weights = importance([projector(factor) for factor in space.factors])
+    chosen = well_chosen(weights[:, None] * V, U.shape[1] + extra_points)
+    return Space(space.alpha, lambda x: U.T @ space.basis(x), space.points[chosen], [V[chosen]])
+
+
+# "Leaves to root active learning strategy"
+
+
+def inputs_under(node: Any) -> list[int]:
+    """The inputs in a node of a tree, which is an input's number or a tuple of nodes."""
+    if not isinstance(node, tuple | list):
+        return [node]
+    return sorted(i for son in node for i in inputs_under(son))
+
+
+def fit_tbcf(
+    y: Function,
+    laws: Sequence[Any],
+    tree: Any,
+    rank: int | Mapping[tuple[int, ...], int],
+    degree: int,
+    extra_points: int = 0,
+    seed: int = 0,
+) -> Function:
+    """The whole method: ŷ, which like y takes (n, d) points to (n,) or (n, d_y) values.
+
+    laws are the d independent frozen SciPy laws, and tree is nested tuples of inputs, such as ((0, (1, 2)), (3, 4)).
+    rank is r_α for all nodes, or by node, as in {(0,): 2, (1, 2): 3}; a node that is left out keeps its whole Ĥ_α.
+    Each space has extra_points more points than functions; with none, least squares interpolates.
+    A node that is reduced costs P_α M_α runs, with M_α = r_α, and the root costs P_D.
+    """
+    d = len(laws)
+    if not isinstance(tree, tuple | list) or inputs_under(tree) != list(range(d)):
+        raise ValueError(f"tree must be nested tuples that hold each input from 0 to {d - 1} once, not {tree!r}")
+    ranks = list(rank.values()) if isinstance(rank, Mapping) else [rank]
+    if min(ranks, default=1) < 1 or degree < 0 or extra_points < 0:
+        raise ValueError("a rank must be 1 or more, and degree and extra_points 0 or more")
+    scores = np.random.default_rng(seed).standard_normal((max(ranks, default=0), d))
+    samples = np.column_stack([law.ppf(special.ndtr(scores[:, i])) for i, law in enumerate(laws)])  # for all nodes
+
+    def approximation_space(node: Any) -> Space:
+        """Ĥ_α."""
+        if isinstance(node, tuple | list):
+            return tensor_product([principal_space(son) for son in node])
+        x, mass = quadrature(laws[node])
+        points = np.empty(0)
+        for _ in range(degree + 1 + extra_points):
+            points = add_leja_point(x, mass, points)
+        return leaf_space(np.arange(d) == node, orthonormal_polynomials(x, mass, degree), points)
+
+    def principal_space(node: Any) -> Space:
+        """Û_α."""
+        space = approximation_space(node)
+        r = rank.get(tuple(inputs_under(node))) if isinstance(rank, Mapping) else rank
+        if r is None:
+            return space
+        return subspace(space, principal_subspace(y, space, samples[:r], r), extra_points)
+
+    # ŷ = Π y, the projection on U_D = ⊗ U_β over the sons of the root.
+    root = approximation_space(tree)
+    values = run(y, root.points)
+    coefficients = least_squares(root, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+
+    def y_hat(x: Array) -> Array:
+        x = np.asarray(x, dtype=float)
+        if x.ndim != 2 or x.shape[1] != d or not np.isfinite(x).all():
+            raise ValueError(f"x must be finite and of shape (n, {d}); its shape is {x.shape}")
+        return root.basis(x).T @ coefficients
+
+    return y_hat
+
+
+if TYPE_CHECKING:
+    from uq_surrogates.tensor.model import TBCF as TBCF
 
 
 def __getattr__(name: str) -> Any:
-    homes = {"TBCF": "uq_surrogates.tensor.model"}
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(homes[name]), name)
+    """Hand out the estimator that is built on this file."""
+    if name != "TBCF":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.util.find_spec("uq_surrogates") is None:
+        raise ImportError("TBCF needs the uq_surrogates folder: copy it beside this file, or install uq-surrogates")
+    return importlib.import_module("uq_surrogates.tensor.model").TBCF

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, stats
 
-from tbcf import (
+from uq_surrogates.tensor.old import (
     MAX_DEGREE,
     MAX_NUMBERS,
     SCORES,
