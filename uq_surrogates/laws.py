@@ -24,7 +24,7 @@ MAX_VALUES = 2**16  # of a discrete law; one with more is held at evenly spaced 
 
 
 class Law:
-    """A continuous law, interpolated between its quantiles to about 1e-7 of its spread."""
+    """A continuous law, interpolated between its quantiles to about 1e-7 of its spread where its density is smooth."""
 
     discrete = False
 
