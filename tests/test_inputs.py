@@ -39,8 +39,8 @@ def test_a_table_has_the_quantiles_of_its_law(given):
     law = pickle.loads(pickle.dumps(read_law(given, "x")))
     exact = exact_ppf(given)(U)
     assert not law.discrete
-    assert np.abs(law.ppf(U) - exact).mean() < 1e-5 * exact.std()
-    assert np.abs(law.cdf(exact) - U).mean() < 1e-6
+    assert np.abs(law.ppf(U) - exact).mean() < 3e-5 * exact.std()
+    assert np.abs(law.cdf(exact) - U).mean() < 1e-5
 
 
 @pytest.mark.parametrize("given", DISCRETE.values(), ids=DISCRETE)

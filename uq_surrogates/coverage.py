@@ -11,6 +11,7 @@ MAX_RUNS = 2000  # that stand for a larger table
 MARGIN = 0.1  # of the runs' range along an axis, by which a point may lie beyond them
 HOLE = 2.5  # a point this many times farther from the runs than is usual lies in a hole
 UNCOVERED = 0.1  # the share of the laws that may lie off the runs, beyond what so few runs always leave
+LUCK = 4  # n random runs can leave a share of this / n more than an even design does
 LONG_GAP = 2  # times the mean gap between an input's values: a longer one marks a tail, and counts as only this long
 FEW_LEFT = 0.2  # if the runs cover less of their box, they lie near a curve or a surface
 NEIGHBOURS = 4  # over which the density of the runs is measured
@@ -48,9 +49,10 @@ def uncovered_share(X: Array, inputs: Inputs, seed: int) -> float:
     points = inputs.draw(N_POINTS, rng)
     usual = inputs.draw(len(X), rng)
     share = off_the_runs(X, points, usual).mean()
-    if share > UNCOVERED and share > UNCOVERED + 2 * off_the_runs(usual, points, usual).mean():
-        return float(share)
-    return 0.0
+    if share <= UNCOVERED:
+        return 0.0
+    by_chance = 2 * off_the_runs(usual, points, usual).mean() + LUCK / len(X)
+    return float(share) if share > min(UNCOVERED + by_chance, 1 - UNCOVERED) else 0.0
 
 
 def new_points(X: Array, inputs: Inputs | None, seed: int, n: int = N_POINTS) -> Array:
