@@ -1,1 +1,1 @@
-"""MEACD: local expansions, the search for elements, and the borders between them."""
+"""MEACD: local expansions, the search for elements, and the borders and fronts between them."""

@@ -1,159 +1,90 @@
-"""The search for elements."""
+"""The search for elements, in place of the paper's Algorithm 4.
 
-import functools
+Split the worst element by the paper's clustering, move each run to the model that predicts it, merge the elements
+that need no border, and keep the result if it predicts better.
+"""
+
 import itertools
+import logging
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy import spatial
 from scipy.cluster import hierarchy
 
-from meacd import Array, Indices, Mask, Range, logger, nearest_neighbors, partitions, ward
-from uq_surrogates.piecewise.expansion import Expansion, expand, levels
-from uq_surrogates.piecewise.raw import _by_chunks, _chunks, gradients
+from meacd import Array, Indices, Range, gradients, partitions, ward
+from uq_surrogates.piecewise.partition import STRAY, Observations, Partition, nearest_others, neighborhoods
 
-# Robust Step 4: split an element with Ward, move points to the model that predicts them, merge what needs no border
+logger = logging.getLogger("meacd")
 
-STRAY = -8.0  # the log-density of an observation that no model explains, as on a thin front; it joins no fit
-
-
-def neighborhoods(x: Array, among: Indices, k: int) -> Indices:
-    """Each point's k nearest others among some rows, by rank, and scaled so that on a grid they lie all around."""
-    ranks, k = levels(x), min(k, len(among) - 1)
-    count, cells = ranks.max(0) + 1, 1.0
-    for _ in count:  # solve for the cells per axis: as many in all as points, but along none more than its levels
-        cells *= (len(among) / np.minimum(count, cells).prod()) ** (1 / max((count > cells).sum(), 1))
-    points, near = ranks * np.minimum(cells / count, 1), np.empty((len(x), k), np.intp)
-    near[among] = nearest_neighbors(points[among], k)
-    others = np.setdiff1d(np.arange(len(x)), among)
-    near[others] = spatial.KDTree(points[among]).query(points[others], range(1, k + 1))[1]
-    return among[near]
-
-
-class Element(NamedTuple):
-    """A local model, the rows that it was fitted to, and how well it predicts each observation when left out."""
-
-    model: Expansion
-    rows: Mask
-    error: Array
-    log_density: Array
+SEARCH_RUNS = 2000  # a larger table is searched on a sample of this size ...
+MISFITS = 500  # ... and then again with this many of its worst misfits, where a small element shows
+MAX_TERMS = 500  # of a final polynomial
+SEARCH_TERMS = 120  # the most terms while searching, and ...
+SEARCH_TERMS_PER_INPUT = 30  # ... per input: enough to tell a jump from a slope
+COMPONENTS = 3  # of many outputs, the principal components that are clustered
+FIRST_PIECES = 8  # of the first cut, so that most pieces lie on one side of every jump
+RUNS_PER_SLOPE = 6  # a piece has this many runs, on average, for each term of a plane
+MIN_RUNS = 3  # of an element
+MIN_SHARE = 0.15  # of the error, for an element to be worth splitting
+MIN_GAIN = 0.9  # a split must cut the error to this share
+PATIENCE = 2  # splits that fail in a row
+HARMLESS = 0.02  # the share by which a merger may raise the typical error
+STEEP = 0.8  # the quantile at which slopes are clipped: those taken across a jump are huge
+ROUNDING = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
 
 
-class Observations:
-    """The data and the settings that every step of the search needs. It remembers the elements that it has fitted."""
+class Settings(NamedTuple):
+    """MEACD's settings after checking, under the names that `fit_meacd` gives them."""
 
-    def __init__(self, x: Array, f: Array, near: Indices, degree: int, tol: float, max_terms: int) -> None:
-        self.x, self.f, self.near, self.degree, self.tol, self.max_terms = x, f, near, degree, tol, max_terms
-        self.fitted: dict[bytes, Element] = {}
-
-    @functools.cached_property
-    def steps(self) -> Array:
-        """The squared change in f from each point to each of its neighbours."""
-        return np.column_stack([((self.f[column] - self.f) ** 2).sum(1) for column in self.near.T])
-
-    def element(self, rows: Mask, like: Expansion | None = None) -> Element:
-        if (key := rows.tobytes()) not in self.fitted:
-            model = expand(self.x[rows], self.f[rows], self.degree, self.max_terms, like)
-            self.fitted[key] = self.assess(model, rows)
-        return self.fitted[key]
-
-    def assess(self, model: Expansion, rows: Mask) -> Element:
-        error, variance = np.empty((2, len(rows)))
-        for chunk in _chunks(len(rows)):
-            mean, variance[chunk] = model.posterior(self.x[chunk])
-            error[chunk] = ((mean - self.f[chunk]) ** 2).sum(1)
-        error[rows], variance[rows] = model.squares, model.noise * (1 / model.slack - 1)
-        variance += model.noise + self.tol / 10
-        return Element(model, rows, error, np.maximum(-(error / variance + np.log(variance)) / 2, STRAY))
-
-    def risk(self, element: Element, own: Mask) -> float:
-        """The summed error on some rows, plus a little of the variance between them, which on a grid no row shows."""
-        halfway = (self.x[own] + self.x[self.near[own, -1]]) / 2
-        return element.error[own].sum() + 0.1 * _by_chunks(lambda x: element.model.posterior(x)[1], halfway).sum()
+    n_elements: Range
+    degree: Range
+    n_neighbors: Range
+    n_connect: int | None
+    tol: float
+    seed: int
 
 
-class Partition:
-    """Elements and a label for each observation. Its tables are (N, elements)."""
-
-    def __init__(self, data: Observations, elements: list[Element], labels: Indices) -> None:
-        self.data, self.elements, self.labels = data, elements, labels
-        self.own = labels[:, None] == np.arange(len(elements))
-        self.votes = np.eye(len(elements))[labels[data.near]].sum(1)  # how many neighbours each element holds
-        self.errors = np.column_stack([element.error for element in elements])
-        self.log_density = np.column_stack([element.log_density for element in elements])
-        self.log_prior = np.log((self.votes + 0.05) / (self.votes + 0.05).sum(1, keepdims=True))
-        self.error = self.errors[self.own]
-
-    @classmethod
-    def whole(cls, data: Observations) -> Self:
-        return cls(data, [data.element(np.ones(len(data.x), bool))], np.zeros(len(data.x), np.intp))
-
-    def __len__(self) -> int:
-        return len(self.elements)
-
-    def score(self) -> float:
-        """How well each label and value follows from the others. Sorting noise by its sign loses on the labels."""
-        return (self.log_density + self.log_prior)[self.own].sum() - 10 * len(self)
-
-    def odds(self) -> Array:
-        """The log-odds of each label. A stray goes to the model that comes closest."""
-        stray = self.log_density.max(1, keepdims=True) == STRAY  # the floor that `assess` sets
-        return self.log_prior + np.where(stray, -np.log(self.errors + self.data.tol), self.log_density)
-
-    def risk(self) -> float:
-        return sum(map(self.data.risk, self.elements, self.own.T)) / len(self.labels)
-
-    def typical_error(self) -> float:
-        return np.minimum(self.error, np.quantile(self.error, 0.98)).mean()
-
-    def misses(self) -> Array:
-        """For each point and neighbour, the squared error of the neighbour's model at the point."""
-        return np.take_along_axis(self.errors, self.labels[self.data.near], 1)
-
-    def jumps(self) -> Array:
-        """The part of each step in f that the neighbour's model does not foresee."""
-        return np.minimum(self.misses(), self.data.steps)
-
-    def along_borders(self, values: Array) -> Array:
-        """Sum a value for each point and neighbour over each pair of elements: a symmetric (E, E) table."""
-        pair, E = self.labels[:, None] * len(self) + self.labels[self.data.near], len(self)
-        table = np.bincount(pair.ravel(), values.ravel(), E * E).reshape(E, E) * (1 - np.eye(E))
-        return table + table.T
-
-    def smoothness(self) -> Array:
-        """(E, E): positive where two models mostly predict each other's points far better than f steps between them."""
-        return self.along_borders(np.where(self.misses() < 0.02 * self.data.steps, 1, -1))
-
-    def negligible_error(self) -> float:
-        """The tolerance, or more where there are jumps: their place is never exactly known, which costs far more."""
-        jumps = self.jumps()
-        return self.data.tol + 1.5e-5 * self.along_borders(jumps).sum() / jumps.size
+def features(data: Observations, n_neighbors: Range) -> tuple[Array, Array]:
+    """The leading principal components of f, and their gradients by Algorithm 3."""
+    N = len(data.x)
+    f = data.f @ np.linalg.svd(data.f, full_matrices=False)[2][:COMPONENTS].T
+    least, most = np.minimum(n_neighbors, N - 1)
+    neighbors = nearest_others(np.c_[data.x, f], np.arange(N), most)
+    return f, gradients(data.x, f, neighbors, (least, most))
 
 
 def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) -> Partition:
     """Cut element e by connected Ward clustering in (f, ∇f), with both brought to a size of 1."""
-    data, rows = partition.data, np.flatnonzero(partition.labels == e)
-    f, slopes = f[rows] / (np.linalg.norm(f[rows].std(0)) + 1e-6), slopes[rows] - np.median(slopes[rows], axis=0)
+    data = partition.data
+    rows = np.flatnonzero(partition.labels == e)
+    f = f[rows] / (np.linalg.norm(f[rows].std(0)) + ROUNDING)
+    slopes = slopes[rows] - np.median(slopes[rows], axis=0)
     size = np.linalg.norm(slopes, axis=1, keepdims=True)
-    slopes /= np.maximum(size, np.quantile(size, 0.8)) + 1e-6  # slopes taken across a jump are huge
-    merges = ward(np.c_[f, slopes].round(6), neighborhoods(data.x[rows], np.arange(len(rows)), data.near.shape[1]))
-    rows, labels = rows[hierarchy.leaves_list(merges)], partition.labels.copy()
+    slopes /= np.maximum(size, np.quantile(size, STEEP)) + ROUNDING
+    graph = neighborhoods(data.x[rows], np.arange(len(rows)), data.near.shape[1])
+    merges = ward(np.rint(np.c_[f, slopes] / ROUNDING), graph)
+
+    leaves = rows[hierarchy.leaves_list(merges)]
     spans = next(itertools.islice(partitions(merges), pieces - 1, None))
-    for new, (start, stop) in enumerate(spans[1:], len(partition)):
-        labels[rows[start:stop]] = new
-    elements = [*partition.elements, *(data.element(labels == new) for new in range(len(partition), labels.max() + 1))]
+    labels = partition.labels.copy()
+    elements = partition.elements.copy()
+    for start, stop in spans[1:]:
+        labels[leaves[start:stop]] = len(elements)
+        elements.append(data.element(labels == len(elements)))
     elements[e] = data.element(labels == e)
     return Partition(data, elements, labels)
 
 
 def move_points(partition: Partition, rounds: int) -> Partition:
-    """Give each observation to its likeliest element and refit. An element left with under three is dropped."""
+    """Give each run to its likeliest element and refit. An element that is left with too few is dropped."""
     data = partition.data
     for _ in range(rounds):
         odds = partition.odds()
-        rows = (partition.log_density > STRAY).T & (odds.argmax(1) == np.arange(len(partition))[:, None])
-        if len(alive := np.flatnonzero(rows.sum(1) >= 3)):
+        chosen = odds.argmax(1) == np.arange(len(partition))[:, None]
+        rows = chosen & (partition.log_density > STRAY).T
+        alive = np.flatnonzero(rows.sum(1) >= MIN_RUNS)
+        if len(alive):
             elements = [data.element(rows[e], partition.elements[e].model) for e in alive]
             partition = Partition(data, elements, odds[:, alive].argmax(1))
     return partition
@@ -161,25 +92,28 @@ def move_points(partition: Partition, rounds: int) -> Partition:
 
 def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
     """Each way to join two elements that touch, smoothest joint first, and whether it predicts as well as they do."""
-    data, elements, labels = partition.data, partition.elements, partition.labels
+    data = partition.data
+    labels = partition.labels
     jumps = partition.jumps()
     contacts = partition.along_borders(np.ones_like(jumps))
     mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
     pairs = np.argwhere(np.tril(contacts if contacts.any() else contacts + 1, -1)).tolist()
-    allowance = len(labels) * (partition.negligible_error() + 0.02 * partition.typical_error())
+    allowance = len(labels) * (partition.negligible_error() + HARMLESS * partition.typical_error())
     for a, b in sorted(pairs, key=lambda pair: mean_jump[*pair]):
+        elements = partition.elements.copy()
         larger = max(elements[a], elements[b], key=lambda element: element.rows.sum())
-        union = data.element(elements[a].rows | elements[b].rows, larger.model)
-        rest = [union if e == b else element for e, element in enumerate(elements) if e != a]
-        merged = Partition(data, rest, np.where(labels == a, b, labels - (labels > a)))
-        harm = (merged.error - partition.error)[union.rows].sum()
+        elements[b] = data.element(elements[a].rows | elements[b].rows, larger.model)
+        del elements[a]  # a > b
+        merged = Partition(data, elements, np.where(labels == a, b, labels - (labels > a)))
+        harm = (merged.error - partition.error)[elements[b].rows].sum()
         yield merged, harm < allowance or merged.score() > partition.score()
 
 
 def merge_elements(partition: Partition, most: int) -> Partition:
     """Merge while that does no harm, and beyond that while there are too many elements."""
     while len(partition) > 1:
-        if simpler := next((merged for merged, harmless in mergers(partition) if harmless), None):
+        simpler = next((merged for merged, harmless in mergers(partition) if harmless), None)
+        if simpler is not None:
             partition = simpler
         elif len(partition) > most:
             partition = min((merged for merged, _ in mergers(partition)), key=lambda merged: merged.error.mean())
@@ -189,23 +123,27 @@ def merge_elements(partition: Partition, most: int) -> Partition:
 
 
 def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) -> Partition:
-    """Replaces Algorithm 4: split the element with the most error and let the pieces settle, while that pays."""
-    N, d = data.x.shape
+    """Split the element with the most error and let the pieces settle, while that pays."""
+    d = data.x.shape[1]
     best = Partition.whole(data)
-    f = data.f @ np.linalg.svd(data.f, full_matrices=False)[2][:3].T  # of many outputs, three principal components
-    slopes = gradients(data.x, f, (min(n_neighbors[0], N - 1), min(n_neighbors[1], N - 1)))
+    f, slopes = features(data, n_neighbors)
     failed: list[int] = []
-    while len(failed) < 2 and best.error.mean() > best.negligible_error():
-        size, share = best.own.sum(0), best.error @ best.own / best.error.sum()
-        share[size < 6] = share[failed] = 0
-        if share[e := int(share.argmax())] < 0.15:
+    while len(failed) < PATIENCE and best.error.mean() > best.negligible_error():
+        size = best.own.sum(0)
+        share = best.error @ best.own / best.error.sum()
+        share[size < 2 * MIN_RUNS] = 0
+        share[failed] = 0
+        e = int(share.argmax())
+        if share[e] < MIN_SHARE:
             break
-        pieces = int(np.clip(size[e] // (6 * (d + 1)), 2, 8 if len(best) == 1 else 2))
-        trial = move_points(split(best, e, pieces, f, slopes), 3)
-        trial = move_points(merge_elements(trial, n_elements[1]), 2)
+        affordable = size[e] // (RUNS_PER_SLOPE * (d + 1))
+        pieces = int(np.clip(affordable, 2, FIRST_PIECES)) if len(best) == 1 else 2
+        trial = move_points(split(best, e, pieces, f, slopes), rounds=3)
+        trial = move_points(merge_elements(trial, n_elements[1]), rounds=2)
         logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
-        if trial.score() > best.score() and trial.error.mean() < 0.9 * best.error.mean():
-            best, failed = trial, []
+        if trial.score() > best.score() and trial.error.mean() < MIN_GAIN * best.error.mean():
+            best = trial
+            failed = []
         else:
             failed.append(e)
     while len(best) < n_elements[0]:
@@ -216,9 +154,10 @@ def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) 
 def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbors: Range) -> Partition:
     """Search for a partition of some rows with short expansions, then let it label the other rows."""
     N, d = data.x.shape
-    x, f = data.x[rows], data.f[rows]
+    x = data.x[rows]
     near = data.near if len(x) == N else neighborhoods(x, np.arange(len(x)), data.near.shape[1])
-    few = Observations(x, f, near, data.degree, data.tol, max_terms=min(30 * d, 120))
+    max_terms = min(SEARCH_TERMS_PER_INPUT * d, SEARCH_TERMS)
+    few = Observations(x, data.f[rows], near, data.degree, data.tol, max_terms)
     found = search_partition(few, n_elements, n_neighbors)
     elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
     labels = np.zeros(N, np.intp)
@@ -229,10 +168,30 @@ def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbor
 
 
 def overlap(partition: Partition) -> Partition:
-    """Refit each element, with the neighbours over its border if they help it to predict its own points."""
-    data, elements = partition.data, []
+    """Refit each element, with the neighbours over its border if they help it to predict its own runs."""
+    data = partition.data
+    elements = []
     for element, own, votes in zip(partition.elements, partition.own.T, partition.votes.T, strict=True):
-        explained, wide = element.log_density > STRAY, own | (votes > 0)
-        choices = [data.element(rows, element.model) for rows in (own & explained, own, wide) if rows.any()]
-        elements.append(choices[np.argmin([data.risk(choice, own) for choice in choices])])
+        explained = own & (element.log_density > STRAY)
+        wide = own | (votes > 0)
+        choices = [data.element(rows, element.model) for rows in (explained, own, wide) if rows.any()]
+        risks = [data.risk(choice, own) for choice in choices]
+        elements.append(choices[np.argmin(risks)])
     return Partition(data, elements, partition.labels)
+
+
+def find_elements(x: Array, f: Array, settings: Settings) -> tuple[Partition, Partition]:
+    """One polynomial for all the runs, and the best partition that was found, which may be the same."""
+    N, d = x.shape
+    least, most = settings.n_elements
+    rows = np.sort(np.random.default_rng(settings.seed).permutation(N)[:SEARCH_RUNS])
+    near = neighborhoods(x, rows, settings.n_connect or 2 * d + 4)
+    data = Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS)
+    whole = Partition.whole(data)
+    if least == 1 and (most == 1 or whole.error.mean() <= settings.tol):
+        return whole, whole
+    found = search_rows(data, rows, settings.n_elements, settings.n_neighbors)
+    if len(rows) < N:
+        misfits = np.argsort(found.errors.min(1))[-MISFITS:]
+        found = search_rows(data, np.union1d(rows, misfits), settings.n_elements, settings.n_neighbors)
+    return whole, overlap(found) if len(found) > 1 else whole
