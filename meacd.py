@@ -40,7 +40,7 @@ Array = NDArray[np.floating]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Range = tuple[int, int]
-Laws = Sequence[Any]  # one frozen scipy.stats distribution per input
+Laws = Sequence[Any]  # one frozen scipy.stats distribution per input, or None for an input that needs no mapping
 
 logger = logging.getLogger(__name__)
 
@@ -113,11 +113,12 @@ def sobol(n: int, d: int) -> Array:
     return sobol_digits(n, direction_numbers(d)) / 2**BITS
 
 
-def to_unit_cube(p: Array, laws: Laws) -> Array:
+def to_unit_cube(p: ArrayLike, laws: Laws) -> Array:
     """Eq. 3: x_m = C_m(p_m), with C_m the cumulative distribution of input m. Shape (n, d)."""
+    p = finite_matrix(p, "p")
     if p.shape[1] != len(laws):
-        raise ValueError(f"p has shape {p.shape}, but there are {len(laws)} laws: give one column for each")
-    return np.column_stack([law.cdf(p[:, m]) for m, law in enumerate(laws)])
+        raise ValueError(f"p has shape {p.shape}, but there are {len(laws)} inputs: give one column for each")
+    return np.column_stack([p_m if law is None else law.cdf(p_m) for p_m, law in zip(p.T, laws, strict=True)])
 
 
 def from_unit_cube(x: Array, laws: Laws) -> Array:
@@ -493,23 +494,19 @@ def select_mlp(x: Array, labels: Indices, seed: int, rates: Sequence[float] = LE
 class PiecewiseModel(NamedTuple):
     """Eq. 19: one polynomial for each element, and a classifier in place of the indicator functions."""
 
-    laws: Laws | None
+    laws: Laws
     labels: Indices  # (N,): the element of each run
     models: list[LocalModel]
     classifier: Any  # None where there is one element
 
-    def to_x(self, p: ArrayLike) -> Array:
-        p = finite_matrix(p, "p")
-        return p if self.laws is None else to_unit_cube(p, self.laws)
-
     def probabilities(self, p: ArrayLike) -> Array:
         """The probability that each of the points p (n, d) lies in each element, shape (n, N_E)."""
-        x = self.to_x(p)
+        x = to_unit_cube(p, self.laws)
         return np.ones((len(x), 1)) if self.classifier is None else self.classifier.predict_proba(x)
 
     def predict(self, p: ArrayLike, theta: float = 0.0) -> Array:
         """The output at the points p, (n,) or (n, outputs); NaN where no element has a probability of θ or more."""
-        x = self.to_x(p)
+        x = to_unit_cube(p, self.laws)
         probabilities = self.probabilities(p)
         element = probabilities.argmax(axis=1)
         f = np.empty((len(x), *self.models[0].coefficients.shape[1:]))
@@ -546,7 +543,8 @@ def fit_meacd(
     if B.shape[:1] != (N,) or B.ndim > 2:
         raise ValueError(f"p has shape {p.shape} and B {B.shape}: give one row of each per run")
     f = finite_matrix(np.c_[B], "B")
-    x = p if laws is None else to_unit_cube(p, laws)
+    laws = [None] * d if laws is None else laws
+    x = to_unit_cube(p, laws)
     if not np.all((x >= 0) & (x <= 1)):
         raise ValueError("p is outside the unit cube: give laws, such as scipy.stats.uniform(low, high - low)")
     n_neighbors = n_neighbors or (3 * d, 5 * d)

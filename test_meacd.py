@@ -1,470 +1,476 @@
-"""A tour of meacd.py: each step against an independent oracle, then whole fits, then what users throw at it."""
+"""A tour of the ME-ACD paper: each step of meacd.py against an independent oracle, then the paper's own results.
 
+The oracles are SciPy, or the paper's pseudo-code followed one point at a time.
+"""
+
+import doctest
 import itertools
-import pickle
+import shutil
+import subprocess
+import sys
 
 import numpy as np
-import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import spatial, stats
 from scipy.cluster import hierarchy
-from sklearn.base import clone
-from sklearn.cluster import ward_tree
-from sklearn.model_selection import GridSearchCV, cross_val_score
-from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import meacd
-from meacd import MEACD, design_matrix, nearest_neighbors, ols_press, sample, sobol
+from meacd import design_matrix, fit_meacd, nearest_neighbors, ols_press, sobol, sobol_design
 
-quick = settings(max_examples=15, deadline=None, derandomize=True, database=None)
+SQUARE = [stats.uniform(), stats.uniform()]
 
 
 def random(*shape, seed=0):
     return np.random.default_rng(seed).random(shape)
 
 
+def step(x):
+    """Eq. 7."""
+    return np.where(x[:, 0] < 0.5, -1.0, 1.0)
+
+
 def hyperplane(x):
+    """Eq. 31."""
     return np.where(x[:, 0] + 0.3 * x[:, 1] > 0.5, 1.0, -1.0)
 
 
-def wavy(x):
-    above = x[:, 1] > 0.5 + 0.2 * np.sin(6 * x[:, 0])
-    return np.where(above, 2 + np.sin(3 * x[:, 0]) * x[:, 1], np.exp(x[:, 0] - x[:, 1]) - 1)
+def multiple(x):
+    """Eq. 33."""
+    regions = [(x**2).sum(1) < 0.25**2, x[:, 0] < 0.5 - 0.3 * x[:, 1], ((x - 1) ** 2).sum(1) > 0.3**2]
+    return np.select(regions, [3.0, 2.0, 1.0], 0.0)
+
+
+def partial(x):
+    """Eq. 34."""
+    return step(x) * (0.5 * x[:, 1] - 0.25)
 
 
 def bifurcation(x, t):
-    return (1 + x[:, 1:]) * np.tanh(0.5 * (3 * x[:, :1] - 1) * (1 + x[:, 1:]) * t)
+    """Eq. 35."""
+    return (1 + x[:, 1]) * np.tanh(0.5 * (3 * x[:, 0] - 1) * (1 + x[:, 1]) * t)
 
 
-def fit(function, n, d=2, **options):
-    x = sobol(n, d, seed=0)
-    return MEACD([(0, 1)] * d, **options).fit(x, function(x))
+def refitted_press(A, b):
+    """Eq. 11, by N separate fits."""
+    misses = []
+    for i in range(len(b)):
+        others = np.arange(len(b)) != i
+        misses.append(A[i] @ np.linalg.lstsq(A[others], b[others], rcond=1e-12)[0] - b[i])
+    return np.mean(np.square(misses))
 
 
-def error(model, function, d=2):
-    x = random(20_000, d)
-    return np.mean((model.predict(x) - function(x)) ** 2)
+def groups(labels):
+    """A partition, whatever numbers its elements bear."""
+    return {frozenset(np.flatnonzero(labels == label)) for label in set(labels)}
 
 
-def grid(*counts):
-    return np.array(list(itertools.product(*(np.linspace(0, 1, n) for n in counts))))
+class NearestRun:
+    """A classifier that needs no training, for the tests that are not about Step 5."""
+
+    def fit(self, x, labels):
+        self.tree = spatial.KDTree(x)
+        self.one_hot = np.eye(labels.max() + 1)[labels]
+
+    def predict_proba(self, x):
+        return self.one_hot[self.tree.query(x)[1]]
 
 
-# Step 1
+def quick_fit(x, B, laws=None, **settings):
+    return fit_meacd(x, B, laws, classifier=NearestRun(), **settings)
 
 
-def test_sobol_points_are_scipys():
-    assert_array_equal(sobol(1000, 40), stats.qmc.Sobol(40, scramble=False).random(1024)[:1000])
+# Step 1: sampling
 
 
-def test_scrambling_keeps_one_point_in_each_stratum():
-    x = sobol(256, 5, seed=1)
-    assert_array_equal(np.sort((256 * x).astype(int), axis=0), np.tile(np.arange(256)[:, None], 5))
-    assert len(np.unique((16 * x[:, :2]).astype(int), axis=0)) == 256
-    assert not np.isin(x, sobol(256, 5, seed=2)).any()
+@pytest.mark.parametrize("n", [0, 1, 1000, 4096])
+def test_sobol_points_are_scipys(n):
+    assert_array_equal(sobol(n, 40), stats.qmc.Sobol(40, scramble=False).random(4096)[:n])
 
 
-def test_sample_follows_the_inputs_and_is_shifted_off_the_faces():
-    p = sample(1024, {"a": (1, 1.5), "b": stats.norm(10, 5)})
-    assert_allclose(p[0], [1.0005, stats.norm(10, 5).ppf(1e-3)])
-    assert stats.kstest(p[:, 1], stats.norm(10, 5).cdf).statistic < 2e-3
+def test_eq_3_maps_each_input_by_its_own_law():
+    laws = [stats.uniform(1, 0.5), stats.norm(10, 5)]
+    p = np.array([[1.1, 10], [1.5, 15]])
+    x = meacd.to_unit_cube(p, laws)
+    assert_allclose(x, [[0.2, 0.5], [1, 0.8413447]], rtol=1e-7)
+    assert_allclose(meacd.from_unit_cube(x, laws), p)
 
 
-# Step 2
+def test_figure_2_follows_the_laws_and_is_shifted_off_the_faces():
+    normal = stats.norm(10, 5)
+    p = sobol_design(512, [stats.uniform(1, 0.5), normal])
+    assert_allclose(p[0], [1.0005, normal.ppf(1e-3)])
+    assert stats.kstest(p[:, 1], normal.cdf).statistic < 2 / 512
 
 
-def test_design_matrix_holds_the_monomials_by_degree():
+# Step 2: the design matrix and least squares
+
+
+def test_eq_5_counts_the_columns_of_table_5():
+    assert meacd.n_terms(10, 5) == 3003
+
+
+def test_algorithm_2_holds_every_monomial_by_increasing_degree():
     assert_array_equal(design_matrix([[2, 3]], 2), [[1, 2, 3, 4, 6, 9]])
-    assert design_matrix(random(4, 5), 10).shape == (4, 3003)
+    k = meacd.multi_indices(4, 3)
+    assert sorted(map(tuple, k)) == [powers for powers in itertools.product(range(5), repeat=3) if sum(powers) <= 4]
+    assert np.all(np.diff(k.sum(axis=1)) >= 0)
+    x = random(7, 3)
+    assert_allclose(design_matrix(x, 4), np.prod(x[:, None] ** k, axis=2))
 
 
-@pytest.mark.parametrize("repeated_column", [False, True])
-def test_press_equals_explicit_refits(repeated_column):
-    A, b = random(30, 5), random(30, seed=1)
-    A = np.c_[A, A[:, 0]] if repeated_column else A
-    misses = [b[i] - A[i] @ np.linalg.pinv(np.delete(A, i, 0), 1e-12) @ np.delete(b, i) for i in range(30)]
+@pytest.mark.parametrize("columns", [[0, 1, 2, 3], [0, 1, 2, 2]], ids=["full rank", "a repeated column"])
+@pytest.mark.parametrize("outputs", [(), (3,)])
+def test_algorithm_1_gives_the_pseudo_inverse_and_the_error_of_n_refits(columns, outputs):
+    A = random(30, 4)[:, columns]
+    b = random(30, *outputs, seed=1)
     coefficients, press = ols_press(A, b)
     assert_allclose(coefficients, np.linalg.pinv(A, 1e-12) @ b)
-    assert press == pytest.approx(np.mean(np.square(misses)))
+    assert press == pytest.approx(refitted_press(A, b))
 
 
-def test_press_of_an_interpolant_is_infinite():
-    assert ols_press(random(4, 4), random(4))[1] == np.inf
+def test_algorithm_1_keeps_the_small_singular_values_of_high_degrees():
+    A = design_matrix(random(100, 1), 12)
+    coefficients = random(13, seed=1)
+    assert_allclose(ols_press(A, A @ coefficients)[0], coefficients, atol=1e-5)
 
 
-# Step 3
+def test_press_is_infinite_if_one_point_alone_decides_a_coefficient():
+    assert ols_press(np.c_[np.ones(9), np.arange(9) == 0], random(9))[1] == np.inf
 
 
-@pytest.mark.parametrize(("n", "d", "k"), [(5, 1, 4), (3000, 2, 10), (2000, 6, 70)])
-def test_neighbours_are_scipys(n, d, k):
-    x = random(n, d)
+# Step 3: derivatives
+
+
+@pytest.mark.parametrize(("N", "d", "k"), [(5, 1, 4), (3000, 2, 10), (1000, 6, 150)])
+def test_neighbours_are_scipys(N, d, k):
+    x = random(N, d)
     assert_array_equal(nearest_neighbors(x, k), spatial.KDTree(x).query(x, k + 1)[1][:, 1:])
 
 
-def test_neighbours_among_heavy_ties():
-    x = (4 * random(3000, 3)).round()
-    found = nearest_neighbors(x, 30)
-    assert_allclose(np.linalg.norm(x[found] - x[:, None], axis=2), spatial.KDTree(x).query(x, 31)[0][:, 1:])
-    assert all(len({i, *row}) == 31 for i, row in enumerate(found))
+def test_neighbours_among_ties_are_distinct_and_never_the_point_itself():
+    x = (4 * random(2000, 3)).round()
+    J = nearest_neighbors(x, 30)
+    assert_allclose(np.linalg.norm(x[J] - x[:, None], axis=2), spatial.KDTree(x).query(x, 31)[0][:, 1:])
+    assert all(len({i, *row}) == 31 for i, row in enumerate(J))
 
 
-def test_gradients_do_not_see_a_jump():
+def test_kd_tree_halves_the_widest_axis():
+    x = random(200, 2) * [1, 10]
+    below, above = meacd.kd_tree(x, np.arange(200)).halves
+    assert len(below.rows) == len(above.rows) == 100
+    assert below.high[1] < above.low[1]
+
+
+def algorithm_3(x, B, k_min, k_max):
+    space_F = np.c_[x, B]
+    J = spatial.KDTree(space_F).query(space_F, k_max + 1)[1][:, 1:]
+    D = np.empty_like(x)
+    for i, I in enumerate(J):
+        A = x[i] - x[I]
+        F = B[i] - B[I]
+        k_opt = min(range(k_min, k_max + 1), key=lambda k: refitted_press(A[:k], F[:k]))
+        D[i] = np.linalg.lstsq(A[:k_opt], F[:k_opt], rcond=None)[0]
+    return D
+
+
+def test_algorithm_3_takes_the_number_of_neighbours_with_the_least_press():
+    x = random(60, 2)
+    B = bifurcation(x, 3)
+    J = nearest_neighbors(np.c_[x, B], 8)
+    assert_allclose(meacd.gradients(x, B, J, (4, 8)), algorithm_3(x, B, 4, 8))
+
+
+def test_neighbours_in_the_space_f_do_not_see_a_jump():
     x = sobol(500, 2)
-    f = (2 * x[:, 0] - x[:, 1] + 5 * hyperplane(x))[:, None]
-    assert_allclose(meacd.gradients(x, f, (6, 10)), np.tile([2, -1], (500, 1)))
+    f = np.c_[2 * x[:, 0] - x[:, 1] + 5 * hyperplane(x), 3 * x[:, 1]]
+    D = meacd.gradients(x, f, nearest_neighbors(np.c_[x, f], 10), (6, 10))
+    assert_allclose(D, np.tile([2, 0, -1, 3], (500, 1)), atol=1e-9)
 
 
-# Step 4
+# Step 4: the partition and the local models
 
 
-def test_connected_ward_is_scikit_learns():
-    x, points = random(300, 2), random(300, 3, seed=1)
-    children, *_, heights = ward_tree(points, connectivity=kneighbors_graph(x, 8), return_distance=True)
-    merges = meacd.ward(points, nearest_neighbors(x, 8))
-    assert_array_equal(np.sort(merges[:, :2]), np.sort(children))
-    assert_allclose(merges[:, 2], heights)
+def ward_by_definition(points, neighbors):
+    """The partitions into 1, 2, 3 ... clusters: of the pairs that touch, merge the one that adds the least squares."""
+    N = len(points)
+    connected = np.zeros((N, N), dtype=bool)
+    connected[np.arange(N)[:, None], neighbors] = True
+    connected |= connected.T
+
+    def squares(rows):
+        return len(rows) * points[rows].var(axis=0).sum()
+
+    clusters = [[i] for i in range(N)]
+    history = [set(map(frozenset, clusters))]
+    while len(clusters) > 1:
+        pairs = [(a, b) for a, b in itertools.combinations(clusters, 2) if connected[np.ix_(a, b)].any()]
+        a, b = min(pairs, key=lambda pair: squares(pair[0] + pair[1]) - squares(pair[0]) - squares(pair[1]))
+        clusters = [cluster for cluster in clusters if cluster not in (a, b)] + [a + b]
+        history.insert(0, set(map(frozenset, clusters)))
+    return history
 
 
-def test_ward_joins_a_graph_in_pieces_last():
+def all_partitions(merges):
+    """Figure 3, as sets of rows."""
+    order = hierarchy.leaves_list(merges)
+    return [{frozenset(order[start:stop]) for start, stop in elements} for elements in meacd.partitions(merges)]
+
+
+def test_ward_without_a_diagram_merges_any_pair():
+    points = random(20, 3)
+    assert all_partitions(meacd.ward(points)) == ward_by_definition(points, nearest_neighbors(points, 19))
+
+
+def test_ward_with_a_diagram_merges_only_clusters_that_touch():
+    points = random(40, 3)
+    neighbors = nearest_neighbors(random(40, 2, seed=1), 4)
+    assert all_partitions(meacd.ward(points, neighbors)) == ward_by_definition(points, neighbors)
+
+
+def test_ward_joins_a_diagram_in_pieces_last():
     points = random(60, 2) + np.repeat([0, 10, 30], 20)[:, None]
     merges = meacd.ward(points, nearest_neighbors(points, 19))
-    assert_allclose(merges[:, 2], hierarchy.linkage(points, "ward")[:, 2])
+    assert_allclose(merges[:, 2:], hierarchy.linkage(points, "ward")[:, 2:])
 
 
-def test_ward_in_linear_memory_is_scipys():
-    points = random(400, 3)
-    ours, scipys = meacd.chain_ward(points), hierarchy.linkage(points, "ward")
-    assert_allclose(np.c_[np.sort(ours[:, :2]), ours[:, 2:]], scipys)
-    assert_allclose(meacd.chain_ward(points.round())[:, 2], hierarchy.linkage(points.round(), "ward")[:, 2], atol=1e-9)
+@pytest.mark.parametrize(("n_min", "n_max"), [(0, 8), (0, 2), (6, 8)])
+def test_eq_29_takes_the_degree_with_the_least_press(n_min, n_max):
+    x = random(25, 1)
+    b = np.sin(6 * x[:, 0]) + 0.3 * random(25, seed=1)
+    press = {n: refitted_press(x ** np.arange(n + 1), b) for n in range(n_min, n_max + 1)}
+    model = meacd.local_model(design_matrix(x, 8), b, 1, (n_min, n_max))
+    assert model.degree == min(press, key=press.get)
+    assert model.press == pytest.approx(min(press.values()))
+    assert_allclose(model(x), np.polynomial.Polynomial.fit(x[:, 0], b, model.degree)(x[:, 0]))
 
 
-def test_paper_splits_a_step_into_two_constants():
-    x = np.linspace(0, 1, 50)
-    model = MEACD(method="paper").fit(x, np.sign(x - 0.5))
-    assert (model.n_elements_, model.degrees_) == (2, [0, 0])
-    assert_allclose(model.predict([0.1, 0.45, 0.55, 0.9]), [-1, -1, 1, 1])
+def select_among_plateaus(n_elements, tol):
+    """Algorithm 4 with constant models, on plateaus that part from the rest one by one, from the right.
+
+    Cutting the first plateau from the second lowers the mean PRESS but raises the worst, because the first is noisy.
+    """
+    noise = np.r_[np.tile([-1, 1], 10), np.zeros(60)]
+    level = np.repeat([0, 1.3, 6, 40], 20)
+    merges = meacd.ward(level[:, None])
+    labels, models = meacd.select_partition(np.ones((80, 1)), level + noise, merges, 1, n_elements, (0, 0), tol)
+    for e, model in enumerate(models):
+        assert model.coefficients == pytest.approx(level[labels == e].mean())
+    return len(models)
 
 
-def test_paper_stops_early_on_a_regular_function():
-    model = fit(lambda x: bifurcation(x, 1), 500, method="paper", n_connect=10)
-    assert model.n_elements_ == 1
-    assert error(model, lambda x: bifurcation(x, 1)) < 1e-7
+def test_eq_30_judges_a_partition_by_its_worst_element():
+    assert select_among_plateaus((1, 4), tol=0) == 3
 
 
-# Step 5
+def test_algorithm_4_keeps_to_the_range_of_elements():
+    assert select_among_plateaus((1, 2), tol=0) == 2
+    assert select_among_plateaus((4, 4), tol=0) == 4
 
 
-def test_backpropagation_matches_finite_differences():
-    network, x, one_hot = meacd.MLP(2, 3, np.random.default_rng(0)), random(20, 2), np.eye(3)[np.arange(20) % 3]
+def test_algorithm_4_stops_at_the_first_partition_that_is_good_enough():
+    assert select_among_plateaus((1, 4), tol=10) == 2
+
+
+def test_algorithm_4_breaks_a_tie_towards_more_elements():
+    B = np.r_[np.tile([-1.0, 1], 5), np.repeat([10, 10.1], 5)]  # the left half stays the worst when the right is cut
+    merges = meacd.ward(np.repeat([[0], [10], [11]], [10, 5, 5], axis=0))
+    assert len(meacd.select_partition(np.ones((20, 1)), B, merges, 1, (1, 3), (0, 0), 0)[1]) == 3
+
+
+# Step 5: the classifier
+
+
+def test_network_is_two_layers_of_50_relus_and_a_softmax():
+    network = meacd.MLP(2, 3, np.random.default_rng(0))
+    assert [W.shape for W in network.weights] == [(3, 50), (51, 50), (51, 3)]
+    x = random(9, 2)
+    a = x
+    for W in network.weights:
+        z = np.c_[a, np.ones(9)] @ W
+        a = z.clip(0)
+    assert_allclose(network.predict_proba(x), np.exp(z) / np.exp(z).sum(axis=1, keepdims=True))
+
+
+def test_backpropagation_differentiates_the_cross_entropy():
+    rng = np.random.default_rng(0)
+    network = meacd.MLP(2, 3, rng)
+    x = random(20, 2)
+    one_hot = np.eye(3)[np.arange(20) % 3]
     loss, gradient = network.backward(x, one_hot)
-    for direction in np.random.default_rng(1).normal(size=(5, len(gradient))):
-        network.weights += 1e-8 * direction
-        assert (network.backward(x, one_hot)[0] - loss) / 1e-8 == pytest.approx(gradient @ direction, rel=1e-3)
-        network.weights -= 1e-8 * direction
+    assert loss == pytest.approx(-np.log(network.predict_proba(x)[one_hot == 1]).mean())
+    for W, g in zip(network.weights, gradient, strict=True):
+        nudge = 1e-8 * rng.normal(size=W.shape)
+        W += nudge
+        assert network.backward(x, one_hot)[0] - loss == pytest.approx(np.vdot(g, nudge), rel=1e-3)
+        W -= nudge
 
 
-def test_paper_beats_plain_chaos_on_a_partial_jump_and_caution_helps():
-    def partial(x):
-        return np.sign(x[:, 0] - 0.5) * (0.5 * x[:, 1] - 0.25)
+def test_training_follows_adam(monkeypatch):
+    monkeypatch.setattr(meacd, "N_EPOCHS", 5)
+    x = random(50, 2)  # one batch, so the order of the rows cannot matter
+    labels = (hyperplane(x) > 0).astype(int)
+    network = meacd.MLP(2, 2, np.random.default_rng(0))
+    m = [0, 0, 0]
+    v = [0, 0, 0]
+    for t in range(1, 6):
+        for i, g in enumerate(network.backward(x, np.eye(2)[labels])[1]):
+            m[i] = 0.9 * m[i] + 0.1 * g
+            v[i] = 0.999 * v[i] + 0.001 * g**2
+            network.weights[i] -= 0.01 * m[i] / (1 - 0.9**t) / (np.sqrt(v[i] / (1 - 0.999**t)) + 1e-8)
+    assert_allclose(meacd.train_mlp(x, labels, 0.01, seed=0).predict_proba(x), network.predict_proba(x))
 
-    model, x = fit(partial, 500, method="paper"), random(20_000, 2)
-    assert error(model, partial) < error(fit(partial, 500, method="paper", n_elements=(1, 1)), partial) / 3
-    cautious = model.predict(x, theta=0.85)
-    assert_array_equal(np.isnan(cautious), model.confidence(x) < 0.85)
+
+@pytest.mark.parametrize(("gain", "epochs"), [(1, 200), (0, 12)], ids=["still learning", "converged"])
+def test_training_takes_shuffled_batches_of_200_until_it_converges_or_for_200_epochs(monkeypatch, gain, epochs):
+    batches = []
+
+    def backward(network, x, one_hot):
+        batches.append(x[:, 0])
+        return -gain * len(batches), [0 * W for W in network.weights]
+
+    monkeypatch.setattr(meacd.MLP, "backward", backward)
+    meacd.train_mlp(np.arange(450.0)[:, None], np.arange(450) % 2, 0.01, seed=0)
+    assert [len(batch) for batch in batches] == [200, 200, 50] * epochs
+    assert sorted(np.concatenate(batches[:3])) == list(range(450))
+    assert set(batches[0]) != set(batches[3])
+
+
+def test_the_most_accurate_of_21_learning_rates_is_kept():
+    assert_allclose(sorted(meacd.LEARNING_RATES), np.outer(np.logspace(-7, -1, 7), [1, 2, 5]).ravel())
+    x = random(100, 2)
+    labels = (hyperplane(x) > 0).astype(int)
+    labels[:10] = 1 - labels[:10]  # so that no network is perfect
+    chosen = meacd.select_mlp(x, labels, seed=0, rates=[1e-7, 1e-3, 2e-7])
+    assert_array_equal(chosen.predict_proba(x), meacd.train_mlp(x, labels, 1e-3, seed=0).predict_proba(x))
+
+
+# Section 3.7: the steps together
+
+
+@pytest.mark.parametrize("n_connect", [None, 5])
+def test_the_runs_are_clustered_in_the_space_d_and_connected_in_the_space_x(n_connect):
+    laws = [stats.norm(10, 5), stats.uniform(1, 0.5)]
+    x = random(45, 2)
+    B = np.sin(9 * x[:, 0]) + hyperplane(x)
+    space_D = np.c_[B, algorithm_3(x, B, 6, 10)]
+    neighbors = spatial.KDTree(x).query(x, 1 + (n_connect or 44))[1]
+    model = quick_fit(meacd.from_unit_cube(x, laws), B, laws, n_elements=(8, 8), n_connect=n_connect)
+    assert groups(model.labels) == ward_by_definition(space_D, neighbors)[7]
+
+
+def test_eq_19_takes_the_likeliest_element_and_theta_leaves_out_the_doubtful():
+    class Ramp:
+        def predict_proba(self, x):
+            return np.c_[1 - x, x]
+
+    left = meacd.LocalModel(0, np.array([7.0]), 0)
+    right = meacd.LocalModel(1, np.array([1.0, 8]), 0)
+    model = meacd.PiecewiseModel([stats.uniform(0, 8)], None, [left, right], Ramp())
+    p = [[1], [3], [5], [6]]
+    assert_allclose(model.predict(p), [7, 7, 6, 7])
+    assert_allclose(model.predict(p, theta=0.75), [7, np.nan, np.nan, 7])
+
+
+def test_any_classifier_can_replace_the_network():
+    x = sobol(100, 2)
+    classifier = NearestRun()
+    model = fit_meacd(x, hyperplane(x), classifier=classifier)
+    x_test = random(1000, 2)
+    assert_allclose(model.predict(x_test), hyperplane(x)[classifier.tree.query(x_test)[1]])
+
+
+def test_several_outputs_share_one_partition():
+    x = sobol(200, 2)
+    model = quick_fit(x, np.c_[x[:, 1], step(x)], degree=(0, 1))
+    assert_allclose(model.predict([[0.2, 0.3], [0.9, 0.6]]), [[0.3, -1], [0.6, 1]])
+
+
+# The paper's results
+
+
+def test_figure_1_a_step_becomes_two_constants():
+    x = np.linspace(0, 1, 50)[:, None]
+    model = fit_meacd(x, step(x), degree=(0, 0))
+    assert_array_equal(model.labels == model.labels[0], step(x) < 0)
+    assert_allclose(model.predict([[0.1], [0.45], [0.55], [0.9]]), [-1, -1, 1, 1])
+
+
+def test_figure_4_the_derivatives_give_a_steep_front_its_own_element():
+    x = np.linspace(0, 1, 50)[:, None]
+    labels = quick_fit(x, 10 * np.tanh(10 * (x[:, 0] - 0.5)), n_elements=(2, 2)).labels
+    assert labels[0] == labels[-1] != labels[24] == labels[25]
+
+
+def test_figure_5_the_elements_are_the_true_regions():
+    x = sobol_design(1000, SQUARE)
+    assert groups(quick_fit(x, multiple(x), degree=(0, 0)).labels) == groups(multiple(x))
+
+
+@pytest.mark.parametrize("function", [hyperplane, partial])
+def test_figures_6_7_and_9_elements_beat_plain_chaos_and_caution_removes_most_of_the_error(function):
+    x = sobol_design(500, SQUARE)
+    x_test = random(20_000, 2)
+    model = fit_meacd(x, function(x))
+    chaos = fit_meacd(x, function(x), n_elements=(1, 1), degree=(0, 20))
+    E = np.mean((model.predict(x_test) - function(x_test)) ** 2)
+    assert np.mean((chaos.predict(x_test) - function(x_test)) ** 2) > 2 * E
+    cautious = model.predict(x_test, theta=0.85)
     assert np.isfinite(cautious).mean() > 0.9
-    assert np.nanmean((cautious - partial(x)) ** 2) < error(model, partial) / 3
+    assert np.nanmean((cautious - function(x_test)) ** 2) < E / 2
 
 
-@pytest.mark.parametrize("method", ["paper", "robust"])
-def test_users_classifier_decides_the_element(method):
-    nearest, x = KNeighborsClassifier(1), random(500, 2)
-    model = fit(hyperplane, 200, method=method, classifier=nearest)
-    training = sobol(200, 2, seed=0)
-    assert np.mean(model.element(x) == model.labels_[spatial.KDTree(training).query(x)[1]]) > 0.995
-    assert not hasattr(nearest, "classes_")
+def test_figure_11_a_regular_bifurcation_keeps_one_element_and_every_point():
+    x = sobol_design(500, SQUARE)
+    x_test = random(1000, 2)
+    model = fit_meacd(x, bifurcation(x, 1), n_connect=10)
+    assert len(model.models) == 1
+    assert np.mean((model.predict(x_test, theta=1) - bifurcation(x_test, 1)) ** 2) < 1e-7
 
 
-# The robust steps
+def test_figure_11_an_irregular_bifurcation_takes_three_elements_or_more():
+    x = sobol_design(500, SQUARE)
+    x_test = random(1000, 2)
+    model = quick_fit(x, bifurcation(x, 10), n_connect=10)
+    chaos = quick_fit(x, bifurcation(x, 10), n_elements=(1, 1))
+    assert len(model.models) >= 3
+    E = np.mean((model.predict(x_test) - bifurcation(x_test, 10)) ** 2)
+    assert np.mean((chaos.predict(x_test) - bifurcation(x_test, 10)) ** 2) > 10 * E
 
 
-def test_legendre_basis_is_numpys():
-    x = np.linspace(2, 5, 30)[:, None]
-    basis = meacd.Basis.around(x, np.arange(8)[:, None])
-    assert_allclose(basis(x), np.polynomial.legendre.legvander(np.linspace(-1, 1, 30), 7), atol=1e-12)
-
-
-def test_ridge_press_equals_explicit_refits():
-    x = random(40, 2)
-    f = np.sin(4 * x[:, :1]) + x[:, 1:] + 0.1 * random(40, 1, seed=1)
-    model = meacd.expand(x, f, 5, 30, None)
-    A, penalty = model.basis(x), np.exp(meacd.traits(model.basis.k) @ model.decay) * model.basis.k.any(1)
-    for i in range(40):
-        rest = np.delete(A, i, 0)
-        c = np.linalg.solve(rest.T @ rest + np.diag(penalty), rest.T @ np.delete(f, i))
-        assert model.squares[i] == pytest.approx((A[i] @ c - f[i, 0]) ** 2, rel=1e-4)
-
-
-def test_border_matches_rejection_sampling():
-    x = np.array([[0.0], [0.2], [0.45], [0.7], [1.0]])
-    inside, basis = x[:, 0] > 0.5, meacd.Basis.around(x, np.array([[0], [1]]))
-    border = meacd.propagate(basis, np.ones((1, 2)), x, inside, np.zeros(5, int))
-    draws = np.random.default_rng(0).normal(size=(400_000, 2))
-    fits = ((draws @ basis(x).T > 0) == inside).all(1)
-    assert_allclose(border.mean[0], draws[fits].mean(0), atol=0.1)  # the method is approximate
-    assert border.evidence + 1 == pytest.approx(np.log(fits.mean()), abs=0.15)  # two terms cost a half each
-
-
-# Whole robust fits
-
-
-@pytest.mark.parametrize(
-    ("function", "d", "n", "elements", "bound"),
-    [
-        (hyperplane, 2, 500, 2, 0.015),
-        (wavy, 2, 500, 2, 0.06),
-        (lambda x: 1.0 * (np.abs(x - 0.45).max(1) < 0.3), 3, 800, 2, 0.01),
-        (lambda x: np.abs(np.sin(2 * x[:, 0]) + x[:, 1] - 1.1), 2, 500, 2, 1e-12),
-        (lambda x: (3.3 * x[:, 0] + x[:, 1]) % 1, 2, 500, 5, 0.02),
-        (lambda x: np.sin(x.sum(1) / 3) + (x[:, 1] + x[:, 2] > x[:, 7] + 0.5), 10, 600, 2, 0.01),
-        (lambda x: np.sin(3 * x[:, 0] + x[:, 1]) * np.exp(x[:, 1] * x[:, 2]), 3, 300, 1, 1e-8),
-    ],
-    ids=["straight", "curved", "corners", "crease", "saw", "ten inputs", "smooth"],
-)
-def test_shapes_need_no_settings(function, d, n, elements, bound):
-    model = fit(function, n, d)
-    assert model.n_elements_ == elements
-    assert error(model, function, d) < bound
-
-
-def test_a_history_is_one_model():
-    def history(x):
-        return bifurcation(x, np.linspace(0, 10, 20))
-
-    model = fit(history, 700)
-    assert error(model, history) < 1e-6
-    assert_array_equal(model.predict(random(5, 2))[:, 0], 0)
-
-
-def test_an_output_of_pure_noise_spoils_no_other():
-    x, test = sobol(300, 2, seed=0), random(5000, 2)
-    model = MEACD().fit(x, np.c_[wavy(x), 1 + 1e-9 * random(300)])
-    assert model.n_elements_ == 2
-    assert np.median(np.abs(model.predict(test) - np.c_[wavy(test), np.ones(5000)])) < 1e-4
-
-
-def test_an_exact_element_stays_exact_when_refitted():
-    def contact(x):
-        return np.maximum(x[:, :4] @ [1, 0.8, -0.6, 0.4] + x[:, 4] ** 2 - 1.1, 0) * (1 + x[:, 5]) + x[:, 6] / 3
-
-    assert error(fit(contact, 800, 7), contact, 7) < 1e-5
-
-
-@pytest.mark.parametrize("law", [stats.loguniform(1e-6, 1), stats.lognorm(2)])
-def test_skewed_inputs_are_straightened_where_that_helps(law):
-    X, test = sample(100, [law, (0, 1)], seed=0), sample(1000, [law, (0, 1)], seed=1)
-    for function in (lambda X: np.log(X[:, 0]) + X[:, 1]), (lambda X: X[:, 0] * X[:, 1]):
-        assert MEACD([law, (0, 1)]).fit(X, function(X)).score(test, function(test)) > 1 - 1e-8
-
-
-def test_no_confidence_where_the_maps_lose_an_input():
-    x = sobol(50, 2, seed=0)
-    assert_allclose(MEACD().fit(x * [1, 0], x[:, 0]).confidence([[0.5, 0], [0.5, 0.1]]), [1, 0])
-    assert_allclose(MEACD([(0, 1)] * 2, "paper").fit(x, x[:, 0]).confidence([[1, 1], [3, 1]]), [1, 0])
-
-
-def test_strays_on_a_thin_front_spoil_no_element():
-    model, x = fit(lambda x: bifurcation(x, 600), 1000), random(5000, 2)
-    x = x[np.abs(x[:, 0] - 1 / 3) > 0.02]
-    assert_allclose(model.predict(x), bifurcation(x, 600), atol=1e-3)
-    assert 0 < np.abs(sobol(1000, 2, seed=0)[model.strays_, 0] - 1 / 3).max() < 0.02
-
-
-def test_a_small_element_is_found_among_many_points():
-    def corner(x):
-        return x[:, 0] + (x.max(1) < 0.2)
-
-    model = fit(corner, 8000, 4)
-    assert_array_equal(model.labels_ == np.bincount(model.labels_).argmin(), sobol(8000, 4, seed=0).max(1) < 0.2)
-    assert error(model, corner, 4) < 0.2**4 / 2
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_noise_makes_no_elements_and_is_reported(seed):
-    x = sobol(400, 2, seed)
-    model = MEACD().fit(x, np.sin(4 * x[:, 0]) + np.random.default_rng(seed).normal(0, 0.2, 400))
-    assert model.n_elements_ == 1
-    assert model.loo_error_ == pytest.approx(0.04, rel=0.25)
-
-
-def test_loo_error_counts_the_gates_mistakes():
-    model = fit(wavy, 500)
-    assert 1 / 3 < model.loo_error_ / error(model, wavy) < 3
-
-
-def test_confidence_is_low_where_the_model_is_wrong():
-    model, x = fit(wavy, 300), random(20_000, 2)
-    wrong, confidence = np.abs(model.predict(x) - wavy(x)) > 0.1, model.confidence(x)
-    assert wrong[confidence < 0.85].mean() > 20 * wrong[confidence > 0.85].mean()
-    assert np.mean(confidence > 0.85) > 0.9
-
-
-def test_far_from_the_data_nothing_is_wild_or_confident():
-    model, far = fit(lambda x: np.sin(9 * x[:, 0] * x[:, 1]), 300), [[3, 3], [-5, 0.5], [100, -100]]
-    assert np.abs(model.predict(far)).max() < 3
-    assert model.confidence(far).max() < 0.1
-
-
-def test_a_polynomial_in_normal_inputs_is_exact_in_the_tails():
-    inputs, tails = [stats.norm(10, 0.1), stats.norm()], np.array([[9.6, 4], [10.4, -4]])
-    X = sample(64, inputs, seed=0)
-    model = MEACD(inputs).fit(X, X[:, 0] * X[:, 1] ** 2)
-    assert_allclose(model.predict(tails), tails[:, 0] * 16, rtol=1e-6)
-    assert model.degrees_ == [2]
-    assert model.moments().mean == pytest.approx(10, rel=1e-3)
-
-
-@pytest.mark.parametrize("counts", [(100, 8), (6, 100), (25, 25)])
-def test_grids_predict_between_their_lines(counts):
-    assert error(MEACD().fit(grid(*counts), wavy(grid(*counts))), wavy) < 0.06
-
-
-def test_bounds_on_the_elements_hold():
-    def stairs(x):
-        return np.floor(4 * x[:, 0])
-
-    assert [fit(stairs, 200, n_elements=pair).n_elements_ for pair in ((1, 10), (1, 1), (2, 2), (6, 8))] == [4, 1, 2, 6]
-
-
-def test_moments_and_indices_of_the_hyperplane():
-    model, first = fit(hyperplane, 1000), np.array([0.71, 0.03]) / 0.91
-    assert_allclose(model.moments(), (0.3, 0.91), atol=5e-3)
-    assert_allclose(model.sobol_indices(), (first, 1 - first[::-1]), atol=0.01)
-
-
-def test_indices_of_several_outputs():
-    model = fit(lambda x: np.c_[x[:, 0] + 2 * x[:, 1], np.prod(x - 0.5, axis=1), 0 * x[:, 0]], 50)
-    assert_allclose(model.sobol_indices(), ([[0.2, 0, 0], [0.8, 0, 0]], [[0.2, 1, 0], [0.8, 1, 0]]), atol=1e-3)
-
-
-def test_suggested_runs_beat_space_filling_ones():
-    model, x = fit(wavy, 150), sobol(150, 2, seed=0)
-    for _ in range(5):
-        x = np.vstack([x, model.suggest(20)])
-        model.fit(x, wavy(x))
-    assert len(np.unique(x, axis=0)) == 250
-    assert error(model, wavy) < error(fit(wavy, 250), wavy) / 10
-
-
-# Habits
-
-
-def test_dataframes_are_matched_by_name_and_models_pickle():
-    frame = pd.DataFrame(sobol(100, 2, seed=0), columns=["a", "b"])
-    y = hyperplane(frame.to_numpy())
-    for model in MEACD().fit(frame, pd.Series(y)), MEACD({"b": (0, 1), "a": (0, 1)}).fit(frame.assign(note="-"), y):
-        assert_allclose(pickle.loads(pickle.dumps(model)).predict(frame[["b", "a"]]), y)
-        with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
-            model.predict(frame[["a"]])
-    assert "100 runs, 2 elements" in repr(model)
-
-
-def test_scikit_learn_can_drive_it():
-    x = sobol(90, 2, seed=0)
-    y = x[:, 0] ** 3 + x[:, 1]
-    assert clone(MEACD(degree=(1, 2))).degree == (1, 2)
-    assert cross_val_score(make_pipeline(StandardScaler(), MEACD()), x, y, cv=3).min() > 0.9999
-    assert GridSearchCV(MEACD(), {"degree": [(0, 1), (0, 3)]}, cv=3).fit(x, y).best_params_ == {"degree": (0, 3)}
-
-
-def test_runs_at_one_point_are_averaged():
-    x = np.linspace(0, 1, 20)
-    model = MEACD().fit(np.r_[x, x], np.r_[x + 1, x - 1])
-    assert_allclose(model.predict(x), x, atol=1e-9)
-    assert model.labels_.shape == (40,)
-
-
-X = sobol(50, 2, seed=0)
-Y = X.sum(1)
+# The file itself
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: MEACD().fit(X, np.where(np.arange(50) == 17, np.nan, Y)), r"y has NaN or inf in 1 rows, \[17\]"),
-        (lambda: MEACD().fit(X.T, Y), "transposed"),
-        (lambda: MEACD([(0, 1)] * 2).fit(X.T, Y), "transposed"),
-        (lambda: MEACD().fit(X, Y[1:]), r"\(50, 2\) and y \(49,\)"),
-        (lambda: MEACD(method="paper").fit(X[:10], Y[:10]), "at least 11 points"),
-        (lambda: MEACD([(1, 0), (0, 1)]).fit(X, Y), "reversed"),
-        (lambda: MEACD(degree=(3, 1)).fit(X, Y), "degree .* reversed"),
-        (lambda: MEACD({"a": (0, 1), "b": stats.expon(0.5)}).fit(X, Y), "support .* 'b'"),
-        (lambda: MEACD([stats.norm([0, 1])] * 2).fit(X, Y), "scalar parameters"),
-        (lambda: MEACD([stats.poisson(1)] * 2).fit(X, Y), "continuous"),
-        (lambda: MEACD(method="paper", degree=(10, 10)).fit(random(200, 20), random(200)), "design matrix, too large"),
-        (lambda: MEACD().fit(random(50, 41), Y), "at most 40"),
-        (lambda: MEACD(method="best").fit(X, Y), "method"),
-        (lambda: MEACD(classifier="svm").fit(X, Y), "predict_proba"),
-        (lambda: MEACD([(0, 1)] * 2).fit(X * [1, 0], Y).moments(), "never varied"),
-        (lambda: MEACD().moments(), "not fitted"),
-        (lambda: MEACD().sobol_indices(), "not fitted"),
-        (lambda: MEACD().predict(X), "not fitted"),
-        (lambda: MEACD().suggest(1), "not fitted"),
-        (lambda: MEACD().fit(X, Y).predict(X, theta=85), "theta"),
-        (lambda: MEACD().fit(X, Y).predict(1e9 * X), "units"),
-        (lambda: MEACD().set_params(degrees=3), "degrees"),
-        (lambda: sobol(8, 41), "1 to 40"),
-        (lambda: sobol(10**12, 2), "n must be"),
+        (lambda: sobol(8, 41), "1 to 40 dimensions"),
+        (lambda: sobol(2**40, 2), "ask for 0 to"),
+        (lambda: fit_meacd(random(30), random(30)), r"p has shape \(30,\)"),
+        (lambda: fit_meacd(random(2, 30), random(30)), "one row of each per run"),
+        (lambda: fit_meacd(random(30, 2), np.r_[random(29), np.nan]), r"B has NaN or inf in rows \[29\]"),
+        (lambda: fit_meacd(2 * random(30, 2), random(30)), "outside the unit cube"),
+        (lambda: fit_meacd(random(30, 3), random(30), SQUARE), "2 inputs"),
+        (lambda: fit_meacd(random(9, 2), random(9)), "1 to 8 neighbours"),
+        (lambda: fit_meacd(random(30, 2), random(30), degree=(3, 1)), r"degree is \(3, 1\)"),
+        (lambda: quick_fit(random(30, 2), random(30)).predict(random(5, 1)), r"p has shape \(5, 1\)"),
+        (lambda: design_matrix(random(1000, 20), 10), "lower the degree"),
+        (lambda: meacd.ward(random(30_000, 2)), "give n_connect"),
     ],
 )
-def test_bad_input_is_named(call, message):
+def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
 
 
-# Properties
+def test_the_example_in_the_docstring_holds():
+    failed, attempted = doctest.testmod(meacd)
+    assert attempted > 0
+    assert failed == 0
 
 
-@settings(quick, max_examples=5)
-@given(st.integers(0, 99), st.integers(-12, 12), st.integers(-12, 12), st.sampled_from([-1, 1]))
-def test_units_order_repeats_and_constant_columns_change_nothing(seed, x_power, y_power, sign):
-    x, test, rows = sobol(150, 2, seed), random(1000, 2), np.random.default_rng(seed).permutation(200) % 150
-    scale = sign * 10.0**y_power
-
-    def convert(x):
-        return np.c_[(x + 3) * [10.0**x_power, 1], np.full(len(x), 7)]
-
-    changed = MEACD().fit(convert(x[rows]), scale * (wavy(x[rows]) + 50)).predict(convert(test)) / scale - 50
-    assert np.isclose(changed, MEACD().fit(x, wavy(x)).predict(test), rtol=0, atol=1e-3).mean() > 0.99
-
-
-@quick
-@given(st.integers(1, 4), st.integers(0, 3), st.integers(0, 99), st.sampled_from(["robust", "paper"]))
-def test_polynomials_are_recovered(d, degree, seed, method):
-    c = np.random.default_rng(seed).normal(size=meacd.n_terms(degree, d))
-
-    def polynomial(x):
-        return design_matrix(x, degree) @ c
-
-    assert error(fit(polynomial, 200, d, method=method, degree=(0, 5)), polynomial, d) < 1e-12
-
-
-@settings(quick, max_examples=100)
-@given(st.data())
-def test_any_array_gives_finite_answers_or_a_value_error(data):
-    numbers = st.sampled_from([st.floats(), st.floats(-5, 5), st.integers(0, 2).map(float)])
-    X = data.draw(arrays(float, array_shapes(min_side=0, max_side=12), elements=data.draw(numbers), fill=st.nothing()))
-    y = data.draw(arrays(float, len(X), elements=data.draw(numbers), fill=st.nothing()))
-    try:
-        model = MEACD().fit(X, y)
-    except ValueError as refusal:
-        assert type(refusal) is ValueError
-        assert any(word in str(refusal) for word in ("X ", "y "))
-    else:
-        assert np.abs(model.predict(X) - y.mean()).max() <= 2 * np.ptp(y) + 1e-9 * np.abs(y).max()
-        assert np.all((model.confidence(X) >= 0) & (model.confidence(X) <= 1))
+def test_pasted_alone_it_says_where_the_estimator_is(tmp_path):
+    shutil.copy(meacd.__file__, tmp_path)
+    program = "import sys; sys.modules['uq_surrogates'] = None; from meacd import MEACD"
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert "copy it beside this file, or install the project" in result.stderr
