@@ -1,1 +1,1 @@
-"""NestedGP: the wiring of codes, their runs, and the designs that add to them."""
+"""NestedGP: the network formulas of nested_gp.py, on emulators that need no settings."""
