@@ -172,17 +172,21 @@ def run(y: Function, x: Array) -> Array:
 # "Practical identification of the principal subspaces"
 
 
+def leading_singular_vectors(W: Array, rank: int) -> Array:
+    """The first r columns of U, where W = U S Vᵀ."""
+    return np.linalg.svd(W, full_matrices=False).U[:, :rank]
+
+
 def principal_subspace(y: Function, space: Space, samples: Array, rank: int) -> Array:
     """The slides' "(simplified) algorithm": the (Q, r) coefficients of Û_α on the space's basis, from P × M runs."""
     # 1. The M samples, chosen at random, give the values of x_{α^c}.
     # 2. The space gives the orthonormal basis v_1 ... v_Q, and P well-chosen values of x_α.
     x = cross(space.alpha, space.points, samples).reshape(-1, len(space.alpha))
-    # 3. Ŵ gathers the least-squares coefficients of each x_α ↦ z(x_α, x_{α^c}^(m)), and Ŵ = U S Vᵀ.
+    # 3. Ŵ gathers the least-squares coefficients of each x_α ↦ z(x_α, x_{α^c}^(m)).
     Z = run(y, x).reshape(len(space.points), -1)  # each component of a vector y has its own columns
     W = least_squares(space, Z)
-    U = np.linalg.svd(W, full_matrices=False).U
-    # 4. Û_α is spanned by the functions Σ_q U[q, k] v_q, for k = 1 ... r.
-    return U[:, :rank]
+    # 4. With Ŵ = U S Vᵀ, Û_α is spanned by the functions Σ_q U[q, k] v_q, for k = 1 ... r.
+    return leading_singular_vectors(W, rank)
 
 
 def importance(projectors: Sequence[Array]) -> Array:

@@ -1,0 +1,184 @@
+"""Measuring a model's error, such that a rare regime does not pass unseen.
+
+Random points estimate the error, but a few dozen of them miss what happens in 2% of cases. Such regimes mostly begin
+where some inputs, or the output, are extreme, so a few more runs are aimed there. Then every run, aimed or not, is
+compared with the model. The one that contradicts it most, a *witness*, joins the random points with a small fixed
+weight: from then on it counts in the error, and growth can mend it like any other.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from uq_surrogates.tables import Array, Indices, by_chunks
+from uq_surrogates.tensor.marginals import Marginal, from_scores
+from uq_surrogates.tensor.network import FLAT
+from uq_surrogates.tensor.simulator import Simulator
+
+Predict = Callable[[Array], Array]  # (n, d) points -> (n, m) outputs
+
+WIDENING = 0.6  # scores are drawn with a deviation of 1 + this / √d: the weights are then as uneven at any d
+FEWEST_POINTS = 4  # under the tightest budget
+USUAL_POINTS = 20  # until half the runs to the power 2/3 are more
+BUDGET_SHARE = 1 / 5  # the most that the random points take
+RENEW_AT = 0.8  # of the points wanted, so that they come in batches
+CONSTANT_POINTS = 200  # that must agree before y is believed constant
+LARGEST_ERROR = 1e100  # whose square is a float
+
+WITNESS_MASS = 1e-4  # the probability that one run stands for; a smooth fit errs at no run by 100 times its RMS
+CORNER_SCORE = 2.5  # beyond which lies 0.6% of an input's law
+CORNER_PAIRS = (4, 32)  # the fewest and the most pairs of opposite corners; between them, one for two inputs
+CORNER_SHARE = 1 / 10  # of the budget
+EXTREME_AMONG = 2000  # random points, of which those with the least and the greatest prediction are run
+EXTREME_OUTPUTS = 3  # the most outputs for which that is done
+
+
+def corner_scores(d: int, rng: np.random.Generator) -> Array:
+    """Pairs of opposite corners, (n, d), among which any two inputs are high and low in all four ways."""
+    n_digits = (d - 1).bit_length() + 1  # binary digits tell any two inputs apart, and the leading zero is alike
+    n_pairs = max(n_digits, int(np.clip(d // 2, *CORNER_PAIRS)))
+    high = rng.integers(2, size=(n_pairs, d))
+    high[:n_digits] = high[0] ^ (np.arange(d) >> np.arange(n_digits)[:, None] & 1)
+    return CORNER_SCORE * (2 * np.hstack([high, 1 - high]).reshape(-1, d) - 1)
+
+
+class Validation:
+    """The points X, with their outputs y, on which errors are measured. Errors are relative to `spread`."""
+
+    def __init__(self, simulator: Simulator, marginals: Sequence[Marginal], rng: np.random.Generator) -> None:
+        self.simulator = simulator
+        self.marginals = marginals
+        self.rng = rng
+        (self.aiming_rng,) = rng.spawn(1)
+        self.X: Array = np.empty((0, len(marginals)))
+        self.rows: Indices = np.empty(0, np.intp)  # of the points, in the ledger
+        self.weights: Array = np.empty(0)  # a random point's importance weight, or a witness's mass
+        self.random = np.empty(0, bool)
+        self.fresh = np.empty(0, bool)  # not yet handed over to the fit
+        self.masses: Array = np.empty(0)  # of each run in the ledger, if it became a witness
+
+    @property
+    def y(self) -> Array:
+        return self.simulator.outputs(self.rows)
+
+    def _append(self, X: Array, rows: Indices, weights: Array, random: bool) -> None:
+        self.X = np.vstack([self.X, X])
+        self.rows = np.append(self.rows, rows)
+        self.weights = np.append(self.weights, weights)
+        self.random = np.append(self.random, np.full(len(X), random))
+        self.fresh = np.append(self.fresh, np.full(len(X), True))
+
+    # Random points
+
+    def _add_random(self, n: int, optional: bool = False) -> None:
+        """As errors hide in the tails, the points are drawn wide and weighted back."""
+        d = len(self.marginals)
+        width = 1 + WIDENING / math.sqrt(d)
+        z = self.rng.standard_normal((n, d))
+        X = from_scores(self.marginals, width * z)
+        weights = np.exp((1 - width**2) * np.sum(z**2 - 1, axis=1) / 2)
+        if optional:
+            n = self.simulator.affordable(X)
+        self._append(X[:n], self.simulator.require(X[:n]), weights[:n], random=True)
+
+    def renew(self) -> None:
+        """Keep the fresh points a small share of the runs and the budget, but take many before believing y constant."""
+        simulator = self.simulator
+        n_fresh = np.sum(self.random & self.fresh)
+        wanted = max(USUAL_POINTS, len(simulator.used) ** (2 / 3) / 2)
+        wanted = min(wanted, BUDGET_SHARE * simulator.budget, n_fresh + simulator.left / 2)
+        if n_fresh < max(FEWEST_POINTS, RENEW_AT * wanted):
+            self._add_random(int(max(FEWEST_POINTS, wanted)) - n_fresh)
+        while (self.y == self.y[0]).all() and len(self.X) < min(CONSTANT_POINTS, simulator.left / 2):
+            self._add_random(len(self.X))
+
+    def confirm(self) -> None:
+        """Double the random points, as far as the budget allows: they favour a network that they chose among many."""
+        self._add_random(self.random.sum(), optional=True)
+
+    def take(self, priorities: Array) -> Array:
+        """Hand over to the fit the fresh point of highest priority."""
+        chosen = np.argmax(np.where(self.fresh, priorities, -1))
+        self.fresh[chosen] = False
+        return self.X[chosen]
+
+    # Aimed runs and witnesses
+
+    def run_corners(self) -> None:
+        """Run opposite corners, if the budget leaves room beside the least network."""
+        d = len(self.marginals)
+        Z = corner_scores(d, self.aiming_rng)
+        n = min(len(Z), CORNER_SHARE * self.simulator.budget, (self.simulator.left - d - 1) / 2)
+        self.simulator.attempt(from_scores(self.marginals, Z[: max(int(n), 0)]))
+
+    def run_extremes(self, predict: Predict) -> None:
+        """Run the likely points at which a few outputs are predicted to be least and greatest."""
+        X = from_scores(self.marginals, self.aiming_rng.standard_normal((EXTREME_AMONG, len(self.marginals))))
+        m = self.y.shape[1]
+        outputs = self.aiming_rng.permutation(m)[:EXTREME_OUTPUTS]
+        y = by_chunks(lambda part: predict(part)[:, outputs], X, m)
+        self.simulator.attempt(X[np.unique([y.argmin(axis=0), y.argmax(axis=0)])])
+
+    def run_masses(self) -> Array:
+        """The probability that each run in the ledger stands for: WITNESS_MASS, or less in the tails."""
+        new = self.simulator.runs.X[len(self.masses) :]
+        plausible = [marginal.plausibility(x) for marginal, x in zip(self.marginals, new.T, strict=True)]
+        self.masses = np.append(self.masses, WITNESS_MASS * np.prod(plausible, axis=0))
+        return self.masses
+
+    def audit(self, predict: Predict, all_runs: bool = False) -> bool:
+        """Make a witness of a run that alone outweighs the model's error so far, and say whether there was one.
+
+        Only this fit's own runs are looked at, unless `all_runs`.
+        """
+        simulator = self.simulator
+        rows = np.arange(len(simulator.runs)) if all_runs else np.array(sorted(simulator.used | simulator.tried))
+        rows = np.setdiff1d(rows, self.rows)
+        X = simulator.runs.X[rows]
+        masses = self.run_masses()[rows]
+        spread = self.spread()
+
+        def mean_squares(part: Indices) -> Array:
+            return relative_squares(predict(X[part]) - simulator.outputs(rows[part]), spread).mean(axis=1)
+
+        parts = masses * by_chunks(mean_squares, np.arange(len(rows)), len(spread))
+        if parts.max(initial=0) <= max(self.error(predict), FLAT) ** 2:
+            return False
+        worst = [parts.argmax()]
+        self._append(X[worst], rows[worst], masses[worst], random=False)
+        return True
+
+    # Errors
+
+    def _shares(self, counted: Array) -> Array:
+        """The probability that each point stands for, if the counted random points share the whole law."""
+        return np.where(self.random, self.weights / self.weights[self.random & counted].sum(), self.weights)
+
+    def centre(self) -> Array:
+        """Each output's mean, (m,)."""
+        y = self.y
+        return y[0] + self._shares(self.random) @ (y - y[0])
+
+    def spread(self) -> Array:
+        """Each output's standard deviation, or its size if it is constant to rounding."""
+        y = self.y
+        n = self.random.sum()
+        size = np.where(y.any(axis=0), np.abs(y).max(axis=0), 1)
+        std = np.sqrt(self._shares(self.random) @ ((y - self.centre()) / size) ** 2 * n / (n - 1))
+        return size * np.where(std > FLAT, std, 1)
+
+    def squared_errors(self, predicted: Array) -> Array:
+        """Each point's part, (n, m), in each output's mean squared error, from the predictions at X.
+
+        A point that was taken can only add to it: dropping the worst points, mended or not, would flatter the fit.
+        """
+        return self._shares(self.fresh)[:, None] * relative_squares(predicted - self.y, self.spread())
+
+    def error(self, predict: Predict) -> float:
+        """The relative RMS error; for several outputs, the RMS of theirs."""
+        return math.sqrt(self.squared_errors(predict(self.X)).mean(axis=1).sum())
+
+
+def relative_squares(misses: Array, spread: Array) -> Array:
+    return np.minimum(np.abs(misses) / spread, LARGEST_ERROR) ** 2
