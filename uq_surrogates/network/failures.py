@@ -6,14 +6,25 @@ from scipy.spatial import KDTree
 from uq_surrogates.network.nodes import Emulated
 from uq_surrogates.tables import Array, Mask
 
+LIKELY = 0.3  # a chance of failure that is too high: under a half, since false confidence costs more than false doubt
+
 
 class FailureRegion:
-    """The arguments that lie nearer to one of a code's failures, (k, d), than to any of its finished runs."""
+    """The arguments at which a code is expected to fail, given its finished runs and its failures, (k, d).
 
-    def __init__(self, node: Emulated, failures: Array) -> None:
-        self.view = node.view
-        self.n_finished = len(node.X)
-        self.tried = KDTree(self.view(np.vstack([node.X, failures])) / self.view.units)
+    A point belongs to it if the nearest one tried has failed, or if an emulator of the outcome, 1 for a failure and 0
+    for a result, finds that likely. The first heeds a lone failure; the second learns which arguments matter.
+    """
+
+    def __init__(self, node: Emulated, failures: Array, seed: int) -> None:
+        tried = np.vstack([node.X, failures])
+        self.failed = np.arange(len(tried)) >= len(node.X)
+        self.outcome = Emulated(node.name, tried, self.failed[:, None].astype(float), node.shapes, seed)
+        self.tried = KDTree(self.locate(tried))
+
+    def locate(self, X: Array) -> Array:
+        return np.nan_to_num(self.outcome.view(X)) / self.outcome.view.units
 
     def holds(self, X: Array) -> Mask:
-        return self.tried.query(np.nan_to_num(self.view(X)) / self.view.units)[1] >= self.n_finished
+        nearest = self.tried.query(self.locate(X))[1]
+        return self.failed[nearest] | (self.outcome.mean(X)[:, 0] > LIKELY)

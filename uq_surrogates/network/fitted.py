@@ -36,7 +36,7 @@ class Fitted:
         self.seed = seed
         self.survey = inputs.draw(N_SURVEY, np.random.default_rng(seed))
         self.regions = {
-            name: FailureRegion(emulated[name], np.column_stack(failures))
+            name: FailureRegion(emulated[name], np.column_stack(failures), seed)
             for name, failures in logbook.failed.items()
             if name in emulated
         }

@@ -99,6 +99,8 @@ class Emulated:
     def __init__(
         self, name: str, X: Array, Y: Array, shapes: Sequence[Shape], seed: int, start: "Emulated | None" = None
     ) -> None:
+        self.name = name
+        self.shapes = shapes
         self.X = X
         self.Y = Y
         self.provisional = start is not None
@@ -107,13 +109,13 @@ class Emulated:
         reads_a_curve = any(shape > (MAX_VECTOR,) for shape in shapes)
         choices = [start.view.own_units] if start else [False, True][: 1 + reads_a_curve]
         views = [View(X, shapes, own_units) for own_units in choices]
-        fits = [(view, self._fit(name, view, seed, start)) for view in views]
+        fits = [(view, self._fit(view, seed, start)) for view in views]
         self.view, self.emulator = min(fits, key=lambda fit: np.sum((fit[1].left_out / ranges(Y)) ** 2))
         self.n_errors = self.errors(X[:1]).shape[2]
 
-    def _fit(self, name: str, view: View, seed: int, start: "Emulated | None") -> Any:
+    def _fit(self, view: View, seed: int, start: "Emulated | None") -> Any:
         if len(view.units) > MAX_FEATURES:
-            raise ValueError(f"code {name!r} has {len(view.units)} inputs, but at most {MAX_FEATURES}: reduce them")
+            raise ValueError(f"code {self.name!r} reads {len(view.units)} numbers: reduce them to {MAX_FEATURES}")
         points, inverse = np.unique(self.X, axis=0, return_inverse=True)
         features = view(points)[inverse.ravel()]  # replicates stay equal to the last digit
         if len(np.unique(features, axis=0)) < MIN_RUNS:
