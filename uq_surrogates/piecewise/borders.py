@@ -1,4 +1,11 @@
-"""Borders."""
+"""The border between two labels, with the doubt about its place, in place of the paper's neural network.
+
+A border encloses the region where some polynomials, its *faces*, are all positive. Their coefficients have a normal
+prior, and expectation propagation gives the posterior (T. Minka's Bayes point machine, 2001). Planes, quadrics,
+freely bending faces and regions with corners compete by their *evidence*, the log-probability of all the labels.
+
+All the linear algebra here is NumPy's.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,47 +13,62 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from meacd import Array, Indices, Mask, multi_indices, n_terms
-from uq_surrogates.piecewise.expansion import Basis
-
-# Robust Step 5: polynomial borders, by expectation propagation (T. Minka's Bayes point machine, 2001)
+from meacd import Array, Indices, Mask, multi_indices
+from uq_surrogates.piecewise.expansion import Basis, likeliest_terms
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
-MAX_FACE_TERMS = 130
+MAX_TERMS = 130  # of a face: a round costs their square for every run
+MAX_DEGREE = 12  # follows about three full waves
+BLURS = np.geomspace(0.3, 1e-4, 20)  # the noise on a face's value in each round: sharp labels need a good start
+SETTLED = 0.03  # the blur below which the evidence can be trusted to fall only for good reason ...
+HOPELESS = 10  # ... and the fall that then ends the rounds
+TIE = 0.5  # of two rounds whose evidence is this close, the sharper is kept
+DAMPING = 0.7  # the share of each update that is taken, since all the labels are updated at once
+DECIDED = 6  # a run this many standard deviations on its own side of a border has no more to say ...
+NO_LEVERAGE = 1e-3  # ... once its leverage is below this
+WIDENING = 1.5  # of a face's standard deviation, for the doubt about which terms are right
+FALL = 0.6  # of a coefficient's prior standard deviation with each degree
+TERM_PRICE = 0.5  # in evidence, for each term of a face whose terms were picked by the labels
+CORNER_PRICE = 12  # the least evidence that two faces cost
+IDLE = 2.5  # a degree of an input that the simpler faces ignore counts this many times, when terms are chosen
+TINY = 1e-9  # keeps differences of variances positive
 
 
 class Border(NamedTuple):
-    """The edge of the region where each of some polynomials, its faces, is positive. Several faces make corners."""
+    """F faces of M terms, fitted to n labels. Calling it at x gives the label of each point."""
 
     basis: Basis
-    scale: Array  # (faces, M): the prior standard deviation of each coefficient, 0 for an unused one
-    mean: Array  # (faces, M)
-    root: Array  # (faces, M, M): a face's covariance is root.T @ root
-    strength: Array  # (faces,): the squared length of a face's mean, in standard deviations
+    scale: Array  # (F, M): the prior standard deviation of each coefficient, 0 for an unused one
+    mean: Array  # (F, M)
+    root: Array  # (F, M, M): a face's covariance is root.T @ root
+    strength: Array  # (F,): the squared length of a face's mean, in standard deviations
     blur: float  # the noise on a face's value
-    left_out: Array  # the probability of each training point's label, given the others
-    evidence: float  # the log-probability of all the labels
+    left_out: Array  # (n,): the probability of each label, given the others
+    evidence: float
     side: bool = True  # the label within the region
 
     def faces(self, x: Array) -> Array:
+        """The value of each face, (F, n)."""
         return self.mean @ self.basis(x).T
 
     def __call__(self, x: Array) -> Mask:
         return (self.faces(x).min(0) > 0) == self.side
 
     def probability(self, x: Array) -> Array:
-        """The chance of a true label. The spread is widened by half, for the doubt about which terms are right."""
-        Z = self.root @ self.basis(x).T
-        m = self.faces(x)
-        variance = (Z**2).sum(1) - m**2 / self.strength[:, None]  # to scale a face up or down does not move it
-        inside = special.ndtr(m / np.sqrt(1.5**2 * np.maximum(variance, 0) + self.blur**2)).prod(0)
+        """The chance of a true label at each point."""
+        A = self.basis(x).T
+        value = self.mean @ A
+        variance = ((self.root @ A) ** 2).sum(1)
+        variance -= value**2 / self.strength[:, None]  # to scale a face up or down does not move it
+        std = np.sqrt(WIDENING**2 * np.maximum(variance, 0) + self.blur**2)
+        inside = special.ndtr(value / std).prod(0)
         return inside if self.side else 1 - inside
 
 
 def label_likelihood(m: Array, s: Array, inside: Mask) -> tuple[Array, Array, Array]:
     """Each label's probability if the faces' values are N(m, s²); the slope in m of its log; minus the curvature."""
     z = m / s
-    each = np.maximum(special.ndtr(z), 1e-30)
+    each = np.maximum(special.ndtr(z), TINY**3)
     within = each.prod(0)
     p = np.where(inside, within, 1 - within)
     density = np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * s)
@@ -54,92 +76,172 @@ def label_likelihood(m: Array, s: Array, inside: Mask) -> tuple[Array, Array, Ar
     return p, slope, np.maximum(slope * (slope + z / s), 0)
 
 
-def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices) -> Border:
-    """The posterior of a border, sharpened while the evidence allows. `face` guesses which excludes each point.
+class Posterior:
+    """The faces, if their values at the columns of A (M, n) were observed with precision tau and mean nu / tau."""
 
-    Each label acts on each face as a Gaussian observation of its value, with precision tau and mean nu / tau.
-    Each round resets these, so that the posterior has the moments that the label's true likelihood would give it.
+    def __init__(self, A: Array, scale: Array, tau: Array, nu: Array) -> None:
+        gram = (A * tau[:, None]) @ A.T
+        factor = np.linalg.cholesky(np.eye(len(A)) + scale[:, :, None] * gram * scale[:, None])
+        inverse = np.linalg.inv(factor)
+        self.root = inverse * scale[:, None]
+        Z = self.root @ A
+        u = Z @ nu[:, :, None]
+        self.strength = (u**2).sum((1, 2)) + TINY**3
+        self.score = (u * inverse).sum(1)  # each coefficient over its prior standard deviation
+        self.mean = self.score * scale
+        self.freedom = 1 - (inverse**2).sum(1)  # the share of each coefficient that the labels determine
+
+        # Each face's value at each run is N(m, v) when that run is left out.
+        variance = np.einsum("fji,fji->fi", Z, Z)
+        slack = np.maximum(1 - tau * variance, TINY)
+        m = self.m = (self.mean @ A - variance * nu) / slack
+        v = self.v = variance / slack
+
+        # What the evidence lacks of the left-out log-likelihood: a price for the freedom that the fit has used.
+        sites = np.log1p(tau * v) + (tau * m**2 - 2 * nu * m - nu**2 * v) / (1 + tau * v)
+        orders = math.lgamma(len(scale) + 1)  # the faces could come in any order
+        occam = (sites.sum() + self.strength.sum()) / 2 - np.log(factor.diagonal(0, 1, 2)).sum() + orders
+        self.occam = min(occam, 0)  # it is positive only before the rounds have settled
+
+    def prior_step(self, traits: Array, theta: Array) -> Array:
+        """A step of Fisher scoring towards the likeliest θ, which changes no scale that matters by more than e."""
+        slope = (self.score**2 - self.freedom).sum(0) @ traits - theta
+        information = 2 * (traits.T * (self.freedom**2).sum(0)) @ traits + np.eye(len(theta))
+        step = np.linalg.solve(information, slope)
+        matters = self.freedom.max(0) > NO_LEVERAGE
+        return step / np.abs(traits[matters] @ step).max(initial=1)
+
+
+def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices, traits: Array | None = None) -> Border:
+    """The posterior of a border, sharpened while the evidence allows. `face` guesses which excludes each run.
+
+    Each label acts on each face as a normal observation of its value. Each round resets these observations, so that
+    the posterior has the moments that the label's true likelihood would give it. With traits (M, T), the prior is
+    learnt too: its scale (F, M) is multiplied by exp(traits @ θ), where θ is standard normal.
     """
     design = basis(x).T
-    tau = (inside | (face == np.arange(len(scale))[:, None])) * 1.0  # (faces, points)
-    nu, live, A = np.where(inside, tau, -tau), np.arange(len(x)), design
-    bonus = math.lgamma(len(scale) + 1)  # the faces could come in any order
+    live = np.arange(len(x))  # the runs that still have a say
+    tau = 1.0 * (inside | (face == np.arange(len(scale))[:, None]))
+    nu = np.where(inside, tau, -tau)
+    traits = np.empty((len(design), 0)) if traits is None else traits
+    theta = np.zeros(traits.shape[1])
     kept: list[Border] = []
-    for blur in np.geomspace(0.3, 1e-4, 24):
-        L = np.linalg.cholesky(np.eye(len(A)) + (A * tau[:, None]) @ A.T * scale[:, None] * scale[:, :, None])
-        root = np.linalg.inv(L) * scale[:, None]
-        Z = root @ A
-        u = Z @ nu[:, :, None]
-        mean, v = (u * root).sum(1), np.einsum("kji,kji->ki", Z, Z)
-        slack = np.maximum(1 - tau * v, 1e-9)
-        m, v = (mean @ A - v * nu) / slack, v / slack  # each face's value at each point, with that point left out
-        p = (((mean @ design).min(0) > 0) == inside) * 1.0
-        p[live], slope, curvature = label_likelihood(m, np.sqrt(v + blur**2), inside[live])
-
-        # The evidence is the left-out log-likelihood, less a price for the freedom that the fit used: `occam` is
-        # the rest of the normalising constant. It cannot be positive once the rounds have settled.
-        sites = np.log1p(tau * v) + (tau * m**2 - 2 * nu * m - nu**2 * v) / (1 + tau * v)
-        occam = (sites.sum() + (u**2).sum()) / 2 - np.log(L.diagonal(0, 1, 2)).sum() + bonus
-        evidence = np.log((p + MISLABELLED) / (1 + MISLABELLED)).sum() + min(occam, 0) - np.count_nonzero(scale) / 2
-        if not kept or evidence > kept[-1].evidence - 0.5:
-            kept.append(Border(basis, scale, mean, root, (u**2).sum((1, 2)) + 1e-30, blur, p, evidence))
-        elif evidence < kept[-1].evidence - 10 and blur < 0.03:
+    for count, blur in enumerate(BLURS):
+        learnt = scale * np.exp(traits @ theta)
+        fit = Posterior(design[:, live], learnt, tau, nu)
+        std = np.sqrt(fit.v + blur**2)
+        p = 1.0 * (((fit.mean @ design).min(0) > 0) == inside)
+        p[live], slope, curvature = label_likelihood(fit.m, std, inside[live])
+        evidence = np.log((p + MISLABELLED) / (1 + MISLABELLED)).sum() + fit.occam - theta @ theta / 2
+        if not kept or evidence > kept[-1].evidence - TIE:
+            kept.append(Border(basis, learnt, fit.mean, fit.root, fit.strength, blur, p, evidence))
+        elif evidence < kept[-1].evidence - HOPELESS and blur < SETTLED:
             break
 
-        target = curvature / np.maximum(1 - curvature * v, 1e-9)
-        tau, nu = 0.3 * tau + 0.7 * target, 0.3 * nu + 0.7 * (slope + target * (m + slope * v))
-        matters = (np.abs((m / np.sqrt(v + blur**2)).min(0)) < 6) | (p[live] < 0.5) | ((tau * v).max(0) > 1e-3)
-        live, A, tau, nu = live[matters], A[:, matters], tau[:, matters], nu[:, matters]
+        if len(theta) and count > 1:  # the first observations are only a guess
+            theta = theta + DAMPING * fit.prior_step(traits, theta)
+        precision = curvature / np.maximum(1 - curvature * fit.v, TINY)
+        tau += DAMPING * (precision - tau)
+        nu += DAMPING * (slope + precision * (fit.m + slope * fit.v) - nu)
+        undecided = np.abs((fit.m / std).min(0)) < DECIDED
+        matters = undecided | (p[live] < 0.5) | ((tau * fit.v).max(0) > NO_LEVERAGE)
+        live = live[matters]
+        tau = tau[:, matters]
+        nu = nu[:, matters]
     return kept[-1]
 
 
-def prune(border: Border, x: Array, inside: Mask) -> Border:
-    """Drop the faces that others make needless, then the terms that could well be zero."""
+def needed_faces(border: Border, x: Array, inside: Mask) -> Mask:
+    """The faces that exclude at least two runs which no other does; at least one face."""
+    excludes = border.faces(x[~inside]) < 0
+    needed = np.ones(len(excludes), bool)
+    for face in np.argsort(excludes.sum(1)):
+        needed[face] = False
+        alone = excludes[face] & ~excludes[needed].any(0)
+        needed[face] = alone.sum() >= 2 or not needed.any()
+    return needed
+
+
+def sparse_border(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices) -> Border:
+    """A border without the faces that others make needless, nor the terms that could well be zero."""
+    best = None
     while True:
-        faces = border.faces(x)
-        excludes, kept = faces[:, ~inside] < 0, np.ones(len(faces), bool)
-        for j in np.argsort(excludes.sum(1)):
-            kept[j] = False
-            kept[j] = not kept.any() or (excludes[j] & ~excludes[kept].any(0)).sum() >= 2
-        terms = (border.mean**2 > 2 * (border.root**2).sum(1)) | ~border.basis.k.any(1)
-        scale = border.scale * terms if kept.all() else border.scale[kept]
-        if np.array_equal(scale, border.scale):
-            return border
-        used = np.flatnonzero(scale.any(0))
-        simpler = propagate(border.basis.only(used), scale[:, used], x, inside, faces[kept].argmin(0))
-        if kept.all() and simpler.evidence < border.evidence:
-            return border
-        border = simpler
+        border = propagate(basis, scale, x, inside, face)
+        border = border._replace(evidence=border.evidence - TERM_PRICE * np.count_nonzero(scale))
+        if best and len(best.mean) == len(border.mean) and border.evidence < best.evidence:
+            return best
+        best = border
+        needed = needed_faces(border, x, inside)
+        significant = (border.mean**2 > 2 * (border.root**2).sum(1)) | ~basis.k.any(1)
+        simpler = scale * significant if needed.all() else scale[needed]
+        if np.array_equal(simpler, scale):
+            return best
+        used = simpler.any(0)
+        basis = basis.only(used)
+        scale = simpler[:, used]
+        face = border.faces(x)[needed].argmin(0)
 
 
-def raise_degree(x: Array, inside: Mask, face: Indices, max_degree: int) -> Border:
-    """The border with the most evidence, trying degrees until two in a row bring no more."""
-    borders: list[Border] = []
-    inputs = np.eye(x.shape[1], dtype=np.intp)
-    for degree in range(1, max_degree + 1):
-        k = multi_indices(degree, len(inputs)) @ inputs
-        scale = np.tile(0.6 ** k.sum(1), (face.max() + 1, 1))
-        borders.append(prune(propagate(Basis.around(x, k), scale, x, inside, face), x, inside))
-        best = borders[i := int(np.argmax([border.evidence for border in borders]))]
-        misses, face = len(borders) - 1 - i, best.faces(x).argmin(0)
-        if n_terms(degree + 1, len(inputs)) > MAX_FACE_TERMS:  # go on with the inputs that matter
-            inputs = inputs[inputs @ best.basis.k.any(0) > 0]
-        perfect = np.array_equal(best(x), inside) and (degree == 1 or misses)
-        if perfect or misses == 2 or not 1 < n_terms(degree + 1, len(inputs)) <= MAX_FACE_TERMS:
-            break
-    return best
+def polynomial_border(k: Indices, x: Array, inside: Mask, face: Indices) -> Border:
+    """A sparse border whose faces all start with the terms k."""
+    scale = np.tile(FALL ** k.sum(1), (face.max() + 1, 1))
+    return sparse_border(Basis.around(x, k), scale, x, inside, face)
+
+
+def quadric_terms(used: Mask) -> Indices:
+    """The terms of degree 2 at most. If they are too many, products of two inputs go, and of `used` ones last."""
+    k = multi_indices(2, len(used))
+    product = (k > 0).sum(1) > 1
+    return k[np.argsort(product * (1 + k @ ~used), kind="stable")[:MAX_TERMS]]
+
+
+def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
+    """One face of many terms, whose prior learns how far it bends, how finely, and along which inputs.
+
+    No term is dropped: a slight bend is spread over many, none of which is significant alone.
+    """
+    d = len(used)
+    decay = np.r_[0, np.where(used, 1, IDLE), 0, 0]
+    k = likeliest_terms(decay, np.full(d, MAX_DEGREE), MAX_TERMS)
+    k = np.unique(np.vstack([multi_indices(1, d), k[k.sum(1) <= MAX_DEGREE]]), axis=0)
+    degree = k.sum(1, keepdims=True)
+    # What a term may be, and the prior mean and standard deviation of its effect on the log of the term's scale.
+    effects = [
+        (degree >= 2, -1.0, 2.0),  # curved at all
+        (degree >= 3, -0.5, 1.5),  # more than a quadric
+        (np.maximum(degree - 2, 0), -0.4, 0.3),  # finer by each further degree
+        (np.maximum((k > 0).sum(1, keepdims=True) - 1, 0), 0.0, 0.7),  # coupling each further input
+        (k > 0, 0.0, 1.0),  # in a given input
+        (np.maximum(k - 1, 0), 0.0, 0.5),  # finer in that input
+    ]
+    scale = np.exp(np.sum([mean * trait.sum(1) for trait, mean, _ in effects], axis=0))
+    traits = np.hstack([std * trait for trait, _, std in effects])
+    return propagate(Basis.around(x, k), scale[None], x, inside, np.zeros(len(x), np.intp), traits)
+
+
+def cornered_borders(used: Mask, x: Array, inside: Mask) -> list[Border]:
+    """Regions that start as the bounding box of the runs inside: with upright faces, tilted ones or curved ones."""
+    d = x.shape[1]
+    face = np.c_[x - x[inside].max(0), x[inside].min(0) - x].argmax(1)
+    linear = multi_indices(1, d)
+    upright = np.tile(np.c_[np.ones(d), FALL * np.eye(d)], (2, 1))
+    box = sparse_border(Basis.around(x, linear), upright, x, inside, face)
+    tilted = polynomial_border(linear, x, inside, face)
+    if np.array_equal(tilted(x), inside):
+        return [box, tilted]
+    return [box, tilted, polynomial_border(quadric_terms(used), x, inside, tilted.faces(x).argmin(0))]
 
 
 def fit_border(x: Array, labels: Mask) -> Border:
-    """One smooth face or, if a plane will not do, a region with corners around either label."""
-    borders = [raise_degree(x, labels, np.zeros(len(x), np.intp), 10)]
-    plane = borders[0].basis.k.sum(1).max() <= 1 and np.array_equal(borders[0](x), labels)
-    if not plane and borders[0].evidence < -12:  # two faces cost more evidence than that
-        basis = Basis.around(x, multi_indices(1, x.shape[1]))
-        upright = np.tile(np.c_[np.ones(x.shape[1]), 0.6 * np.eye(x.shape[1])], (2, 1))  # one input for each face
-        for side in True, False:  # start from the label's bounding box, and keep its faces upright or free them
-            inside = labels == side
-            face = np.c_[x - x[inside].max(0), x[inside].min(0) - x].argmax(1)
-            box = prune(propagate(basis, upright, x, inside, face), x, inside)
-            borders += [border._replace(side=side) for border in (box, raise_degree(x, inside, face, 2))]
+    """A plane, if one parts the labels (n,) of the runs x (n, d); otherwise the border with the most evidence."""
+    one_face = np.zeros(len(x), np.intp)
+    plane = polynomial_border(multi_indices(1, x.shape[1]), x, labels, one_face)
+    if np.array_equal(plane(x), labels):
+        return plane
+    quadric = polynomial_border(quadric_terms(plane.basis.k.any(0)), x, labels, one_face)
+    used = plane.basis.k.any(0) | quadric.basis.k.any(0)
+    borders = [plane, quadric, bending_border(used, x, labels)]
+    if max(border.evidence for border in borders) < -CORNER_PRICE:
+        for side in True, False:
+            borders += [border._replace(side=side) for border in cornered_borders(used, x, labels == side)]
     return max(borders, key=lambda border: border.evidence)

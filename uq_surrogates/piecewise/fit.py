@@ -1,153 +1,160 @@
-"""The fit."""
+"""The finished piecewise model: the choice among its rival forms, its predictions, and its belief about their error."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from meacd import Array, Indices, Mask, Range, nearest_neighbors, select_mlp, ward
-from uq_surrogates.piecewise.expansion import Expansion
+from meacd import Array, Indices, Mask
+from uq_surrogates.piecewise.front_search import find_fronts, front_element
+from uq_surrogates.piecewise.fronts import Front, Model, fit_front
 from uq_surrogates.piecewise.gate import Gate, fit_gate
-from uq_surrogates.piecewise.raw import gradients, select_partition
-from uq_surrogates.piecewise.search import Observations, Partition, neighborhoods, overlap, search_rows
+from uq_surrogates.piecewise.partition import Partition
+from uq_surrogates.piecewise.spread import Spread
+from uq_surrogates.tables import by_chunks
 
-# The two methods, each from end to end
-
-
-class Settings(NamedTuple):
-    n_elements: Range
-    degree: Range
-    n_neighbors: Range
-    n_connect: int | None
-    tol: float
-    classifier: Any
-    seed: int
-
-
-class MethodFit(NamedTuple):
-    """The piecewise model of eq. 19, from either method."""
-
-    labels: Indices
-    strays: Mask
-    models: Sequence[Any]
-    classifier: Any  # None for one element
-    loo_error: float
-    margin: float | None = None  # how close a robust prediction must be to count as right
-
-    def element(self, x: Array) -> Indices:
-        return self.classifier.predict(x) if isinstance(self.classifier, Gate) else self.proba(x).argmax(1)
-
-    def proba(self, x: Array) -> Array:
-        return self.classifier.predict_proba(x) if self.classifier is not None and len(x) else np.ones((len(x), 1))
-
-    def __call__(self, x: Array) -> Array:
-        element, f = self.element(x), np.empty((len(x), self.models[0].coefficients.shape[1]))
-        for e, model in enumerate(self.models):
-            if len(rows := np.flatnonzero(element == e)):
-                f[rows] = model(x[rows])
-        return f
-
-    def outlook(self, x: Array) -> Array:
-        """The confidence and the expected squared error, (n, 2): each element's view, weighted by its probability."""
-        proba = self.proba(x)
-        if self.margin is None:
-            return np.c_[proba.max(1), 1 - proba.max(1)]
-        f, outlook = self(x), np.zeros((len(x), 2))
-        for model, p in zip(self.models, proba.T, strict=False):
-            rows = np.flatnonzero(p > 1e-4)
-            mean, variance = model.posterior(x[rows])
-            gap, std = np.linalg.norm(mean - f[rows], axis=1), np.sqrt(variance + model.noise)
-            close = special.ndtr((self.margin - gap) / std) - special.ndtr((-self.margin - gap) / std)
-            outlook[rows] += p[rows, None] * np.c_[close, np.minimum(gap**2 + variance, 4)]  # 4: a jump of 2 std
-        return outlook
-
-
-def fit_paper(x: Array, f: Array, settings: Settings) -> MethodFit:
-    """Section 3.7."""
-    D = np.c_[f, gradients(x, f, settings.n_neighbors)]
-    merges = ward(D, nearest_neighbors(x, settings.n_connect) if settings.n_connect else None)
-    labels, models = select_partition(x, f, merges, settings.n_elements, settings.degree, settings.tol)
-    wanted = len(models) > 1 and settings.classifier is None
-    classifier = select_mlp(x, labels, settings.seed) if wanted else None
-    return MethodFit(labels, np.zeros(len(x), bool), models, classifier, max(model.press for model in models))
-
-
-def fit_robust(x: Array, f: Array, settings: Settings) -> MethodFit:
-    """One polynomial, unless a partition predicts better, with its gate's mistakes counted."""
-    (N, d), n_elements, n_neighbors = x.shape, settings.n_elements, settings.n_neighbors
-    rows = np.sort(np.random.default_rng(settings.seed).permutation(N)[:2000])  # the search needs no more
-    near = neighborhoods(x, rows, settings.n_connect or 2 * d + 4)
-    data = Observations(x, f, near, settings.degree[1], settings.tol, max_terms=500)
-
-    def result(partition: Partition, gate: Gate | None, error: float) -> MethodFit:
-        models, rows = zip(*((element.model, element.rows) for element in partition.elements), strict=True)
-        margin = np.clip(3 * math.sqrt(partition.typical_error()), 0.05, 0.5)
-        return MethodFit(partition.labels, ~np.any(rows, axis=0), models, gate, error, margin)
-
-    found = single = Partition.whole(data)
-    if n_elements[0] > 1 or (n_elements[1] > 1 and single.error.mean() > settings.tol):
-        found = search_rows(data, rows, n_elements, n_neighbors)
-        if len(rows) < N:  # a small element that the sample missed shows in the worst misfits
-            found = search_rows(data, np.union1d(rows, np.argsort(found.errors.min(1))[-500:]), n_elements, n_neighbors)
-    if len(found) > 1:
-        found = overlap(found)
-        gate, errors = fit_gate(found)
-        error = errors.mean()
-        price = 1.1 if found.smoothness().min() < 0 else 3  # cutting up a smooth function flatters its error most
-        misrouting = 0.8 * (error - found.error.mean())  # discounted: a point left out leaves a gap in the border
-        if n_elements[0] > 1 or price * found.risk() + misrouting < single.risk():
-            return result(found, gate, error)
-    return result(single, None, single.error.mean())
+# A model that was chosen from many flatters its own error, which is therefore multiplied by a price.
+JUMP_PRICE = 1.1  # for a partition with a jump
+SMOOTH_PRICE = 3  # for one that only cuts up a smooth function, where the search has the most choice
+FRONT_PRICE = 1.1
+MISROUTING = 0.8  # the share of the gate's left-out mistakes that counts: a run left out leaves a gap in the border
+MARGIN = 3  # typical errors, within which a prediction counts as right ...
+MARGIN_LIMITS = (0.05, 0.5)  # ... but kept between these many standard deviations of f
+UNLIKELY = 1e-6  # an element with less probability is left out of the outlook
+LEAST_VARIANCE = 1e-30
 
 
 class Fit(NamedTuple):
-    """The piecewise model of eq. 19, in the scaled units x and f."""
+    """The piecewise model of eq. 19 for N runs, E elements and m outputs, in the scaled units x and f."""
 
+    models: list[Model]
+    gate: Any  # a Gate, or a user's fitted classifier
     labels: Indices  # (N,): the element of each run
-    strays: Mask  # (N,): the runs that joined no element's fit
-    errors: Array  # (N,): each run's squared error when it is left out, summed over the outputs
-    models: Sequence[Expansion]
-    gate: Any  # a Gate, or a user's fitted classifier; None for one element
+    rows: Mask  # (E, N): the runs that each model was fitted to
+    routing: Array  # (N, E): where the gate sends each run when it is left out
+    errors: Array  # (N,): each run's squared error when it is left out of its model and of the gate
+    spread: Spread
+    shares: Array  # (E, m): each output's share of a model's error
     margin: float  # how close a prediction must be to count as right
 
-    def _old(self) -> MethodFit:
-        return MethodFit(self.labels, self.strays, self.models, self.gate, 0, self.margin)
-
-    def __call__(self, x: Array) -> Array:
-        """The prediction, (n, m)."""
-        return self._old()(x)
+    @property
+    def strays(self) -> Mask:
+        """The runs that joined no element's fit."""
+        return ~self.rows.any(0)
 
     def element(self, x: Array) -> Indices:
         """The element that each point lies in, (n,)."""
-        return self._old().element(x)
+        return self.gate.predict(x) if isinstance(self.gate, Gate) else self.weights(x).argmax(0)
 
-    def confidence(self, x: Array) -> Array:
-        """The probability that each prediction is within the margin of the truth, (n,)."""
-        return np.minimum(self._old().outlook(x)[:, 0], 1)
+    def weights(self, x: Array) -> Array:
+        """The probability of each element, (E, n)."""
+        return self.gate.predict_proba(x).T if len(x) else np.empty((len(self.models), 0))
+
+    def __call__(self, x: Array) -> Array:
+        """The prediction, (n, m)."""
+        if len(self.models) == 1:
+            return self.models[0](x)
+        element = self.element(x)
+        f = np.empty((len(x), self.shares.shape[1]))
+        for e, model in enumerate(self.models):
+            rows = np.flatnonzero(element == e)
+            if len(rows):
+                f[rows] = model(x[rows])
+        return f
+
+    def mixture(self, x: Array) -> tuple[Array, Array, Array]:
+        """Each element's probability (E, n), mean (E, n, m), and variance summed over the outputs (E, n)."""
+        weights = self.weights(x)
+        weights = np.where(weights > UNLIKELY, weights, 0)
+        means = np.zeros((*weights.shape, self.shares.shape[1]))
+        variances = np.full(weights.shape, LEAST_VARIANCE)
+        misfit, distant = self.spread.near(x)
+        for e, model in enumerate(self.models):
+            rows = np.flatnonzero(weights[e])
+            if len(rows):
+                means[e, rows] = model(x[rows])
+                variances[e, rows] += self.spread.variance(model, x[rows], misfit[rows], distant[rows])
+        return weights / weights.sum(0), means, variances
 
     def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        """The belief about f as a mixture of k normals: weights (k, n), means (k, n, m) and stds (k, n, m)."""
-        means = np.array([model(x) for model in self.models])
-        variances = np.array([model.posterior(x)[1] for model in self.models]) / means.shape[2]
-        stds = np.broadcast_to(np.sqrt(np.minimum(variances, 4))[:, :, None], means.shape)
-        return self._old().proba(x).T, means, stds
+        """The belief about a new run, a mixture of E normal laws: weights (E, n), means and stds (E, n, m)."""
+        weights, means, variances = self.mixture(x)
+        return weights, means, np.sqrt(variances[:, :, None] * self.shares[:, None])
+
+    def confidence(self, x: Array) -> Array:
+        """The probability that each prediction is within the margin of a new run, (n,)."""
+        weights, means, variances = self.mixture(x)
+        gaps = np.linalg.norm(means - self(x), axis=2)
+        stds = np.sqrt(variances)
+        close = special.ndtr((self.margin - gaps) / stds) - special.ndtr((-self.margin - gaps) / stds)
+        return np.minimum((weights * close).sum(0), 1)
+
+
+def routed_errors(partition: Partition, routing: Array) -> Array:
+    """Each run's left-out error under a routing. A model that strays from its element stays in the range of f."""
+    widest = (np.ptp(partition.data.f, axis=0) ** 2).sum()
+    return (routing * np.minimum(partition.errors, widest)).sum(1)
+
+
+def output_shares(model: Model, x: Array, f: Array) -> Array:
+    """Each output's share of a model's squared residuals at its own runs, (m,)."""
+    squares = ((by_chunks(model, x, f.shape[1]) - f) ** 2).mean(0) + LEAST_VARIANCE
+    return squares / squares.sum()
+
+
+def finish(partition: Partition, gate: Any, routing: Array) -> Fit:
+    data = partition.data
+    models = [element.model for element in partition.elements]
+    rows = np.array([element.rows for element in partition.elements])
+    shares = np.array([output_shares(model, data.x[own], data.f[own]) for model, own in zip(models, rows, strict=True)])
+    margin = float(np.clip(MARGIN * math.sqrt(partition.typical_error()), *MARGIN_LIMITS))
+    errors = routed_errors(partition, routing)
+    return Fit(models, gate, partition.labels, rows, routing, errors, Spread(data.x, partition.error), shares, margin)
+
+
+def price(partition: Partition) -> float:
+    if len(partition) > 1:
+        return JUMP_PRICE if partition.smoothness().min() < 0 else SMOOTH_PRICE
+    return FRONT_PRICE if isinstance(partition.elements[0].model, Front) else 1
+
+
+def priced_risk(partition: Partition, rows: Mask) -> float:
+    """The mean risk of the local models on some runs, times the price of having chosen them."""
+    risks = map(partition.data.risk, partition.elements, partition.own.T & rows)
+    return price(partition) * sum(risks) / rows.sum()
 
 
 def assemble(whole: Partition, found: Partition, least: int, fronts: bool = True) -> Fit:
-    """One polynomial, unless a partition predicts better, with its gate's mistakes counted."""
+    """Of one polynomial, the partition that was found, and fronts, whichever predicts best.
 
-    def result(partition: Partition, gate: Gate | None, errors: Array) -> Fit:
-        models = [element.model for element in partition.elements]
-        strays = ~np.any([element.rows for element in partition.elements], axis=0)
-        margin = np.clip(3 * math.sqrt(partition.typical_error()), 0.05, 0.5)
-        return Fit(partition.labels, strays, errors, models, gate, margin)
+    `least` is the least number of elements. The gate's mistakes count against a partition.
+    """
+    clean = whole.elements[0].rows  # an outlier would hide every difference
+    rivals = [found] if least > 1 else [whole, *(find_fronts(found, clean) if fronts else [found])]
+    best = None
+    least_risk = math.inf
+    for rival in sorted(rivals, key=len):
+        risk = priced_risk(rival, clean)
+        if risk >= least_risk:
+            continue
+        gate, routing = fit_gate(rival)
+        risk += MISROUTING * max((routed_errors(rival, routing) - rival.error)[clean].mean(), 0)
+        if risk < least_risk:
+            least_risk = risk
+            best = (rival, gate, routing)
+    assert best is not None
+    return finish(*best)
 
-    if len(found) > 1:
-        gate, errors = fit_gate(found)
-        price = 1.1 if found.smoothness().min() < 0 else 3
-        misrouting = 0.8 * (errors.mean() - found.error.mean())
-        if least > 1 or price * found.risk() + misrouting < whole.risk():
-            return result(found, gate, errors)
-    return result(whole, None, whole.error)
+
+def refit(fit: Fit, whole: Partition) -> Fit:
+    """The same elements, gate and levels, with polynomials for other outputs: those that `whole` was fitted to."""
+    data = whole.data
+    elements = []
+    for model, rows in zip(fit.models, fit.rows, strict=True):
+        if isinstance(model, Front):
+            front = fit_front(data.x[rows], data.f[rows], model.level, data.degree, len(model.c), None, steps=0)
+            elements.append(front_element(data, front, rows))
+        else:
+            elements.append(data.element(rows))
+    return finish(Partition(data, elements, fit.labels), fit.gate, fit.routing)

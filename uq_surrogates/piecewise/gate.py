@@ -1,52 +1,73 @@
-"""The classifier."""
+"""The gate: the classifier that sends each point to its element, made of one border for each pair of elements.
 
-import functools
+Where f is continuous but kinks, the labels place a border only to within the gap between two runs, while the two
+elements' models cross exactly on it. Such a border is a *crease*.
+"""
+
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import sparse
+from scipy import special
 
 from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.borders import Border, fit_border
-from uq_surrogates.piecewise.expansion import Expansion
-from uq_surrogates.piecewise.raw import _by_chunks
-from uq_surrogates.piecewise.search import Partition
+from uq_surrogates.piecewise.fronts import Model
+from uq_surrogates.piecewise.partition import Partition
+from uq_surrogates.tables import by_chunks
+
+BEARABLE = 20  # typical errors: a run suits a neighbouring element whose model misses it by no more
+BAND_SHARE = 0.1  # of a border's runs, the nearest, which a crease must sort rightly ...
+BAND_RUNS = 12  # ... and at least this many
+NEVER = 1e-12  # the least chance of winning a duel
+DECISIVE = 3  # the power of the left-out probabilities that stands for taking the likeliest element
 
 
 class Crease(NamedTuple):
-    """A border where f is continuous but kinks. Close to the fitted border, it is where the two models meet."""
+    """A border that, within a band around its faces, lies where two models cross."""
 
     border: Border
-    width: float  # of that band, in the values of the faces
-    models: tuple[Expansion, Expansion]
-    direction: Array  # (outputs,): in which the first model exceeds the second on its own side
+    width: float  # of the band, in the values of the faces
+    models: tuple[Model, Model]
+    direction: Array  # (m,), of length 1: in which the first model exceeds the second on its own side
 
-    def sharpen(self, x: Array, verdict: NDArray[Any]) -> NDArray[Any]:
-        band = np.flatnonzero(np.abs(self.border.faces(x).min(0)) <= self.width)
+    def band(self, x: Array) -> Indices:
+        return np.flatnonzero(np.abs(self.border.faces(x).min(0)) <= self.width)
+
+    def __call__(self, x: Array) -> Mask:
+        verdict = self.border(x)
+        band = self.band(x)
         verdict[band] = (self.models[0](x[band]) - self.models[1](x[band])) @ self.direction > 0
         return verdict
 
-    def __call__(self, x: Array) -> Mask:
-        return self.sharpen(x, self.border(x))
-
     def probability(self, x: Array) -> Array:
-        return self.sharpen(x, self.border.probability(x))
+        chance = self.border.probability(x)
+        band = self.band(x)
+        chance[band] = self.crossing(x[band])
+        return chance
+
+    def crossing(self, x: Array) -> Array:
+        """The chance that the first model exceeds the second, given the doubt about both."""
+        first, second = self.models
+        variance = first.posterior(x)[1] + second.posterior(x)[1] + first.noise + second.noise
+        return special.ndtr((first(x) - second(x)) @ self.direction / np.sqrt(variance))
 
 
-def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Expansion, Expansion]) -> Crease | None:
-    """The crease, if the models' difference sorts the tenth of the points that lie nearest to the border."""
+def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Model, Model]) -> Crease | None:
+    """The crease, if the models' difference sorts all the runs that lie nearest to the border."""
     distance = np.abs(border.faces(x).min(0))
-    band = np.argsort(distance)[: max(len(x) // 10, 12)]
+    band = np.argsort(distance)[: max(int(BAND_SHARE * len(x)), BAND_RUNS)]
     if labels[band].all() or not labels[band].any():
         return None
     gaps = np.where(labels[band], 1, -1)[:, None] * (models[0](x[band]) - models[1](x[band]))
-    return Crease(border, distance[band[-1]], models, gaps.mean(0)) if (gaps @ gaps.mean(0) > 0).all() else None
+    direction = gaps.mean(0)
+    if (gaps @ direction <= 0).any():
+        return None
+    return Crease(border, distance[band[-1]], models, direction / np.linalg.norm(direction))
 
 
 class Gate(NamedTuple):
-    """A classifier made of a border for each pair of elements (a, b), a > b, true on the side of a."""
+    """A border for each pair of elements (a, b), a > b, which is true on the side of a."""
 
     n_elements: int
     borders: dict[tuple[int, int], Border | Crease]
@@ -59,61 +80,56 @@ class Gate(NamedTuple):
             lost[a] |= ~wins
             lost[b] |= wins
         winner = lost.argmin(0)
-        if len(rows := np.flatnonzero(lost.all(0))):
-            winner[rows] = self.predict_proba(x[rows]).argmax(1)
+        undecided = lost.all(0)
+        if undecided.any():
+            winner[undecided] = self.predict_proba(x[undecided]).argmax(1)
         return winner
 
     def predict_proba(self, x: Array) -> Array:
-        return tournament({pair: border.probability(x) for pair, border in self.borders.items()}, self.n_elements)
+        """The probability of each element, (n, E)."""
+        duels = {pair: border.probability(x) for pair, border in self.borders.items()}
+        return tournament(duels, len(x), self.n_elements)
 
 
-def tournament(duels: dict[tuple[int, int], Array], n_elements: int) -> Array:
-    """From the chance that a beats b, the chance that each element wins all its duels, given that one does."""
-    odds = np.ones((len(duels[1, 0]), n_elements))
-    for (a, b), p in duels.items():
-        odds[:, a] *= p + 1e-12
-        odds[:, b] *= 1 - p + 1e-12
+def tournament(duels: dict[tuple[int, int], Array], n: int, n_elements: int) -> Array:
+    """From the chance that a beats b at n points, the chance that each element wins all its duels, if one does."""
+    odds = np.ones((n, n_elements))
+    for (a, b), chance in duels.items():
+        odds[:, a] *= chance + NEVER
+        odds[:, b] *= 1 - chance + NEVER
     return odds / odds.sum(1, keepdims=True)
 
 
-def sheets(partition: Partition) -> Indices:
-    """Number the elements so that those which join smoothly share a number."""
-    return sparse.csgraph.connected_components(partition.smoothness() > 0)[1]
+def duel(partition: Partition, suits: Mask, a: int, b: int) -> tuple[Border | Crease, Array]:
+    """The border between two elements, and the chance that each run, when it is left out, falls to the first."""
+    x = partition.data.x
+    rows = suits[:, a] != suits[:, b]
+    if len(np.unique(suits[rows, a])) < 2:  # one element suits all the other's runs
+        suits = partition.own
+        rows = suits[:, a] != suits[:, b]
+    labels = suits[rows, a]
+    border = fit_border(x[rows], labels)
+    chance = by_chunks(border.probability, x)
+    chance[rows] = np.where(labels, border.left_out, 1 - border.left_out)
+
+    crease = as_crease(border, x[rows], labels, (partition.elements[a].model, partition.elements[b].model))
+    if crease is None:
+        return border, chance
+    band = crease.band(x)
+    chance[band] = crease.crossing(x[band])
+    return crease, chance
 
 
 def fit_gate(partition: Partition) -> tuple[Gate, Array]:
-    """The gate, and the leave-one-out error of the gate and the local models together.
+    """The gate, and its *routing* (N, E): the share of each run that goes to each element when the run is left out.
 
-    A border learns only from points where the choice matters, and a jump is learnt once, between whole sheets.
+    A border learns only from the runs for which the choice matters: those that suit just one of its two elements.
     """
-    x, sheet, E = partition.data.x, sheets(partition), len(partition)
-    bearable = partition.error + 20 * partition.typical_error() + partition.data.tol
+    bearable = partition.error + BEARABLE * partition.typical_error() + partition.data.tol
     suits = partition.own | ((partition.votes > 0) & (partition.errors < bearable[:, None]))
-
-    @functools.cache
-    def duel(A: tuple[int, ...], B: tuple[int, ...]) -> tuple[Border, Array]:
-        """The border between two groups of elements, and the chance that each left-out point is on A's side."""
-        if A < B:
-            border, p = duel(B, A)
-            return border._replace(side=not border.side), 1 - p
-        for table in suits, partition.own:  # the second serves where one group suits all the other's points
-            for_A, for_B = table[:, A].any(1), table[:, B].any(1)
-            if (for_A & ~for_B).any() and (for_B & ~for_A).any():
-                break
-        rows = for_A != for_B
-        border = fit_border(x[rows], for_A[rows])
-        p = _by_chunks(border.probability, x)
-        p[rows] = np.where(for_A[rows], border.left_out, 1 - border.left_out)
-        return border, p
-
-    borders: dict[tuple[int, int], Border | Crease] = {}
+    borders = {}
     left_out = {}
-    for b, a in itertools.combinations(range(E), 2):
-        groups = [(e,) if sheet[a] == sheet[b] else tuple(np.flatnonzero(sheet == sheet[e])) for e in (a, b)]
-        border, p = duel(*groups)
-        rows, models = suits[:, a] != suits[:, b], (partition.elements[a].model, partition.elements[b].model)
-        crease = as_crease(border, x[rows], suits[rows, a], models)
-        borders[a, b], left_out[a, b] = (crease, crease.sharpen(x, p.copy())) if crease else (border, p)
-    weights = tournament(left_out, E) ** 3  # a soft form of taking the likeliest element
-    errors = np.minimum(partition.errors, (np.ptp(partition.data.f, axis=0) ** 2).sum())
-    return Gate(E, borders), np.average(errors, axis=1, weights=weights)
+    for b, a in itertools.combinations(range(len(partition)), 2):
+        borders[a, b], left_out[a, b] = duel(partition, suits, a, b)
+    routing = tournament(left_out, *suits.shape) ** DECISIVE
+    return Gate(len(partition), borders), routing / routing.sum(1, keepdims=True)

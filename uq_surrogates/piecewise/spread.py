@@ -1,0 +1,54 @@
+"""How far the truth may lie from a model's mean, beyond what the model itself admits.
+
+A regression's own variance assumes that its terms are the right ones and that its misfit is alike everywhere. Three
+things that it cannot see are added here: a misfit that gathers in one place, the shape between the levels of a coarse
+grid, and whatever lies far from all the runs.
+"""
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from meacd import Array
+from uq_surrogates.piecewise.expansion import levels
+from uq_surrogates.piecewise.fronts import Front, Model
+
+NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
+SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
+MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
+UNSEEN_TERM = 0.1  # the variance of the first term that a grid hides, over that of the last two that it shows
+COARSE = 12  # levels: a finer grid hides only terms that no model has
+
+
+class Spread:
+    """The variance of the truth around each element's model, from the runs x (N, d) and their own errors (N,)."""
+
+    def __init__(self, x: Array, errors: Array) -> None:
+        self.tree = KDTree(x)
+        self.errors = np.minimum(errors, MAX_VARIANCE)
+        self.reach = self.tree.query(x, [2], eps=SLOPPY)[0].max()  # the widest gap from a run to the next
+        ranks = levels(x)
+        self.grid = {}  # the levels of each input that has few
+        for j in np.flatnonzero(ranks.max(0) < COARSE):
+            self.grid[j] = np.bincount(ranks[:, j], x[:, j]) / np.bincount(ranks[:, j])
+
+    def near(self, x: Array) -> tuple[Array, Array]:
+        """The misfit at the runs around each point, and the variance that its distance from them adds."""
+        distance, nearest = self.tree.query(x, range(1, min(NEIGHBOURS, self.tree.n) + 1), eps=SLOPPY)
+        beyond = np.maximum(distance[:, 0] - self.reach, 0)
+        return self.errors[nearest].mean(1), beyond**4  # as if f could bend by its whole spread across the box
+
+    def hidden(self, model: Model, x: Array) -> Array:
+        """The variance of a term that is zero on every level of a grid, and largest halfway between them."""
+        expansion = model.profile if isinstance(model, Front) else model
+        sizes = (expansion.coefficients**2).sum(1)
+        variance = np.zeros(len(x))
+        for j, values in self.grid.items():
+            last = expansion.basis.k[:, j] >= max(len(values) - 2, 1)
+            rank = np.interp(x[:, j], values, np.arange(len(values)))
+            variance += UNSEEN_TERM * sizes[last].sum() * np.sin(np.pi * rank) ** 2
+        return variance
+
+    def variance(self, model: Model, x: Array, misfit: Array, distant: Array) -> Array:
+        """The whole variance (n,), summed over the outputs, given what `near` says of the same points."""
+        variance = model.posterior(x)[1] + np.maximum(model.noise, misfit) + self.hidden(model, x) + distant
+        return np.minimum(variance, MAX_VARIANCE)
