@@ -10,14 +10,15 @@ from uq_surrogates.tables import Array
 from uq_surrogates.tensor import probes, trees
 from uq_surrogates.tensor.marginals import from_scores
 from uq_surrogates.tensor.network import Network
-from uq_surrogates.tensor.nodes import Leaf, Probe, add_functions, plant, update
+from uq_surrogates.tensor.nodes import Leaf, add_functions, plant, update
 from uq_surrogates.tensor.simulator import BudgetSpent
 from uq_surrogates.tensor.validation import Validation
 
 ROUNDING = 1e-15  # of the outputs' size: no gain below this is real
 ANCHOR_SCORE = 0.25  # the anchor lies near the centre, but not at it, where odd functions vanish
 SMALL_ANCHOR = 0.3  # of the usual size of y: at a smaller value the anchor is unfit to divide by
-WRONG_UNITS = 30  # the factor by which an output's spread may move before the gains are measured anew
+DWARFED = 1000  # times y at the anchor: a value that shows the anchor to lie on the foot of a peak
+WRONG_UNITS = 30  # the factor by which an output's spread may move before growth starts again
 
 FEWEST_FOR_TREE = 4  # inputs; with fewer, all trees are alike
 TREE_SHARES = (1 / 3, 1 / 2, 1 / 4)  # the most that the search for a tree may take: of d rank³, runs made, runs left
@@ -53,29 +54,40 @@ class Growth:
         d = len(marginals)
         self.tree = limits.tree or trees.linear_tree(d)
         self.tree_is_final = limits.tree is not None or d < FEWEST_FOR_TREE
-        sizes = self._set_units()
-        self.anchor = from_scores(marginals, rng.uniform(-ANCHOR_SCORE, ANCHOR_SCORE, (1, d)))[0]
-        if np.linalg.norm(self.run([self.anchor[None]])[0]) < SMALL_ANCHOR * np.median(sizes):
-            self.anchor = validation.take(sizes)
-        self.leaves = [Leaf(np.arange(d) == i, self.anchor, marginal) for i, marginal in enumerate(marginals)]
-        self.nodes = plant(self.tree, self.leaves, self.anchor)
+        self._set_units()
+        anchor = from_scores(marginals, rng.uniform(-ANCHOR_SCORE, ANCHOR_SCORE, (1, d)))[0]
+        if self._size_at(anchor) < SMALL_ANCHOR * np.median(self._sizes()):
+            anchor = validation.take(self._sizes())
+        self._start(anchor)
 
-    def _set_units(self) -> Array:
-        """Returns the size of y at each validation point, in those units."""
+    def _sizes(self) -> Array:
+        """The size of y at each validation point."""
+        return np.linalg.norm(self.validation.y / self.units, axis=1)
+
+    def _size_at(self, point: Array) -> float:
+        return float(np.linalg.norm(self.run([point[None]])[0]))
+
+    def _set_units(self) -> None:
         self.spread = self.validation.spread()
         self.units = self.spread * math.sqrt(len(self.spread))
-        sizes = np.linalg.norm(self.validation.y / self.units, axis=1)
-        self.rounding = ROUNDING * sizes.max()
-        return sizes
+        self.rounding = ROUNDING * self._sizes().max()
 
-    def check_units(self) -> None:
-        """Measure everything again, from the same runs, if the first points misjudged an output's spread."""
-        if np.abs(np.log(self.validation.spread()) - np.log(self.spread)).max() > math.log(WRONG_UNITS):
-            self._set_units()
-            for node in self.nodes:
-                node.sizes = ()
-                node.probe = Probe()
-            update(self.run, self.nodes)
+    def _start(self, anchor: Array) -> None:
+        self.anchor = anchor
+        masks = np.eye(len(anchor), dtype=bool)
+        self.leaves = list(map(Leaf, masks, [anchor] * len(anchor), self.validation.marginals))
+        self.nodes = plant(self.tree, self.leaves, anchor)
+
+    def start_again(self) -> bool:
+        """Start from the greatest value seen, if it shows that the first points missed a peak or a rare regime."""
+        moved = np.abs(np.log(self.validation.spread()) - np.log(self.spread)).max()
+        if moved < math.log(WRONG_UNITS):
+            greatest = self._sizes()[self.validation.fresh].max()
+            if greatest <= DWARFED * self._size_at(self.anchor):
+                return False
+        self._set_units()
+        self._start(self.validation.take(self._sizes()))
+        return True
 
     def run(self, blocks: list[Array]) -> list[Array]:
         return [y / self.units for y in self.simulator(blocks)]

@@ -35,10 +35,11 @@ class Network(NamedTuple):
 
     def _contract(self, X: Array) -> Array:
         d = len(self.polynomials)
+        x = np.ascontiguousarray(X.T)
         waiting: dict[int, Array] = {}  # the (rank, n) values of the inner nodes whose parent is yet to come
 
         def values(node: int) -> Array:
-            return self.cores[node].T @ self.polynomials[node](X[:, node]) if node < d else waiting.pop(node)
+            return self.cores[node].T @ self.polynomials[node](x[node]) if node < d else waiting.pop(node)
 
         for node in range(d, len(self.tree)):
             waiting[node] = self.cores[node].T @ tbcf.products([values(child) for child in self.tree[node]])

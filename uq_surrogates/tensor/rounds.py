@@ -28,6 +28,7 @@ SEARCH_PRICE = 400  # plus this times the search's share of the runs so far
 SUSPECT_SHARE = 0.1  # of the error, divided among the nodes: a node that errs by more is probed at the failure
 ROUND_SHARE = 0.03  # more runs, after which a new measurement is worth its time
 IDLE_ROUNDS = 5  # in a row that find nothing to add
+EXACT = 1000  # times the rounding of y: an error this small means that the function seems a polynomial
 AUDIT_EVERY = 2  # the factor by which the runs grow between audits
 ROUGHER = 3  # times the best network's error, for an earlier one to show where that error lies
 
@@ -82,14 +83,17 @@ class Rounds:
                     return "it falls too slowly, as it does with noise, a jump or a kink"
                 self.history.clear()
                 continue
-            if error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol):
+            if self.growth.start_again() or (error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol)):
                 self.history.clear()
                 self.tree_start = self.n_runs
                 continue
 
             gains = self.growth.gains()
             settled = math.hypot(*gains) <= self.target
-            if settled and error <= max(self.goal, self.growth.rounding * 100) and not self.withstands_audit(network):
+            exact = error <= EXACT * self.growth.rounding
+            if exact and self.validation.doubt_exactness():
+                continue
+            if (exact or (settled and error <= self.goal)) and not self.withstands_audit(network):
                 continue
             if settled and error <= self.goal:
                 self.record(error, network)
@@ -111,7 +115,6 @@ class Rounds:
             self.audited = self.n_runs
             validation.audit(self.constant.mean)  # finds a peak that the spread leaves out
             validation.audit(network.mean)
-        self.growth.check_units()
         squares = validation.squared_errors(network.mean(validation.X)).mean(axis=1)
         error = math.sqrt(squares.sum())
         if error > self.records[-1][0]:  # which may date from fewer points

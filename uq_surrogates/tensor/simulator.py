@@ -30,7 +30,9 @@ class RoundedKeys:
         self.salt = np.random.default_rng(0).integers(2**63, size=len(marginals))
 
     def __call__(self, X: Array) -> list[int]:
-        steps = np.rint((X - self.centre) / self.step).clip(-LARGEST_KEY, LARGEST_KEY)
+        steps = X - self.centre
+        steps /= self.step
+        np.rint(steps, out=steps).clip(-LARGEST_KEY, LARGEST_KEY, out=steps)
         return (steps.astype(np.int64) @ self.salt).tolist()  # the product wraps around
 
 
@@ -67,16 +69,17 @@ class Simulator:
         if not blocks:
             return []
         flat = [block.reshape(-1, block.shape[-1]) for block in blocks]
-        y = self.outputs(self.require(np.concatenate(flat)))
+        y = self.outputs(self.require(*flat))
         parts = np.split(y, np.cumsum([len(X) for X in flat])[:-1])
         return [part.reshape(*block.shape[:-1], y.shape[1]) for part, block in zip(parts, blocks, strict=True)]
 
-    def require(self, X: Array) -> Indices:
-        """The ledger's row for each point, after making the runs that it lacks."""
-        rows = self.runs.find(X)
-        lacking = rows < 0
-        if lacking.any():
-            new = self.runs.missing(X[lacking])
+    def require(self, *blocks: Array) -> Indices:
+        """The ledger's row for each point of the (n, d) blocks, after making the runs that it lacks in one batch."""
+        found = [self.runs.find(X) for X in blocks]
+        rows = np.concatenate(found)
+        if (rows < 0).any():
+            lacking = np.concatenate([X[where < 0] for X, where in zip(blocks, found, strict=True)])
+            new = self.runs.missing(lacking)
             if len(self.runs) + len(new) > self.budget:
                 raise BudgetSpent
             if self.function is None:
@@ -88,7 +91,7 @@ class Simulator:
                     f"numbers), such as {failed[0].tolist()}. The finite runs are kept: mend the function or inputs, "
                     "and fit again"
                 )
-            rows[lacking] = self.runs.find(X[lacking])
+            rows[rows < 0] = self.runs.find(lacking)
         self.used.update(rows.tolist())
         return rows
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy import linalg
 
 from uq_surrogates.tables import Array, Indices, by_chunks
 from uq_surrogates.tensor.marginals import Marginal, from_scores
@@ -23,24 +24,31 @@ FEWEST_POINTS = 4  # under the tightest budget
 USUAL_POINTS = 20  # until half the runs to the power 2/3 are more
 BUDGET_SHARE = 1 / 5  # the most that the random points take
 RENEW_AT = 0.8  # of the points wanted, so that they come in batches
-CONSTANT_POINTS = 200  # that must agree before y is believed constant
+SCEPTICAL_POINTS = 128  # that must agree before y is believed a polynomial; they meet 3% of cases 98 times in 100
 LARGEST_ERROR = 1e100  # whose square is a float
 
 WITNESS_MASS = 1e-4  # the probability that one run stands for; a smooth fit errs at no run by 100 times its RMS
 CORNER_SCORE = 2.5  # beyond which lies 0.6% of an input's law
-CORNER_PAIRS = (4, 32)  # the fewest and the most pairs of opposite corners; between them, one for two inputs
+CORNER_PAIRS = 16  # of opposite corners, with many inputs; any three then meet in a given way 99 times in 100
+TWELVE_RUNS = (1, 1, -1, 1, 1, 1, -1, -1, -1, 1, -1)  # the row whose cyclic shifts make a design for 11 inputs
 CORNER_SHARE = 1 / 10  # of the budget
 EXTREME_AMONG = 2000  # random points, of which those with the least and the greatest prediction are run
 EXTREME_OUTPUTS = 3  # the most outputs for which that is done
 
 
 def corner_scores(d: int, rng: np.random.Generator) -> Array:
-    """Pairs of opposite corners, (n, d), among which any two inputs are high and low in all four ways."""
-    n_digits = (d - 1).bit_length() + 1  # binary digits tell any two inputs apart, and the leading zero is alike
-    n_pairs = max(n_digits, int(np.clip(d // 2, *CORNER_PAIRS)))
-    high = rng.integers(2, size=(n_pairs, d))
-    high[:n_digits] = high[0] ^ (np.arange(d) >> np.arange(n_digits)[:, None] & 1)
-    return CORNER_SCORE * (2 * np.hstack([high, 1 - high]).reshape(-1, d) - 1)
+    """Corners, (n, d), among which any three inputs are high and low in all eight ways: 8 to 32 of them.
+
+    They are Plackett and Burman's design of 12 runs, or else a Hadamard matrix and its opposite.
+    """
+    if 4 < d <= len(TWELVE_RUNS):
+        signs = np.vstack([linalg.circulant(TWELVE_RUNS), -np.ones(len(TWELVE_RUNS))])[:, :d]
+    else:
+        half = linalg.hadamard(4 if d <= 4 else CORNER_PAIRS)[:, :d]
+        if d > CORNER_PAIRS:
+            half = rng.choice([-1, 1], (CORNER_PAIRS, d))
+        signs = np.hstack([half, -half]).reshape(-1, d)
+    return CORNER_SCORE * signs * rng.choice([-1, 1], d)
 
 
 class Validation:
@@ -90,8 +98,15 @@ class Validation:
         wanted = min(wanted, BUDGET_SHARE * simulator.budget, n_fresh + simulator.left / 2)
         if n_fresh < max(FEWEST_POINTS, RENEW_AT * wanted):
             self._add_random(int(max(FEWEST_POINTS, wanted)) - n_fresh)
-        while (self.y == self.y[0]).all() and len(self.X) < min(CONSTANT_POINTS, simulator.left / 2):
+        while (self.y == self.y[0]).all() and len(self.X) < min(SCEPTICAL_POINTS, simulator.left / 2):
             self._add_random(len(self.X))
+
+    def doubt_exactness(self) -> bool:
+        """Add many points, unless that has been done. A simulator that seems exact is often so only until it yields."""
+        before = self.random.sum()
+        if before < SCEPTICAL_POINTS:
+            self._add_random(int(max(0, min(SCEPTICAL_POINTS - before, self.simulator.left))), optional=True)
+        return bool(self.random.sum() > before)
 
     def confirm(self) -> None:
         """Double the random points, as far as the budget allows: they favour a network that they chose among many."""
@@ -106,7 +121,7 @@ class Validation:
     # Aimed runs and witnesses
 
     def run_corners(self) -> None:
-        """Run opposite corners, if the budget leaves room beside the least network."""
+        """Run the corners, if the budget leaves room beside the least network."""
         d = len(self.marginals)
         Z = corner_scores(d, self.aiming_rng)
         n = min(len(Z), CORNER_SHARE * self.simulator.budget, (self.simulator.left - d - 1) / 2)
