@@ -1,325 +1,183 @@
-"""nested_gp beside dgpsi's linked GP and scikit-learn's GP: python benchmarks/bench_nested_gp.py [section ...]
+"""NestedGP and GP beside dgpsi and scikit-learn, and call by call. Errors are RMS, over the standard deviation."""
 
-The sections are one_shot, sequential, speed and calls. Errors are RMSE over the output's standard deviation.
-The networks are made up for this benchmark.
-"""
-
-import copy
 import itertools
-import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import dgpsi
 import numpy as np
-from measure import import_seconds, measure, print_table
-from scipy import stats
+from linked_gp import LinkedGP, Setting
+from measure import MANY, SEEDS, Calls, Row, each, main, measure, print_calls, print_table, relative_rms
+from problems import NETWORKS, Array, Network, call, wing_weight
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from nested_gp import GP, Array, Code, NestedGP
+from meacd import sample
+from nested_gp import GP, NestedGP
 
-SEEDS = range(3)
-DEPTHS = np.linspace(0, 1, 120)
+Posterior = Callable[[Array], Any]  # points -> (mean, standard deviation)
 
-
-class Network(NamedTuple):
-    inputs: dict[str, Any]
-    codes: list[Code]  # upstream first
-
-    def design(self, n: int, seed: int) -> Array:
-        u = stats.qmc.LatinHypercube(len(self.inputs), seed=seed).random(n)
-        return np.column_stack([law.ppf(column) for law, column in zip(self.inputs.values(), u.T, strict=True)])
-
-    def run(self, X: Array) -> dict[str, Array]:
-        values = dict(zip(self.inputs, X.T, strict=True))
-        for code in self.codes:
-            values[code.name] = call(code, [values[name] for name in code.inputs])
-        return values
-
-    def score(self, posterior: Callable[[Array], Any]) -> tuple[float, float]:
-        """The error, and the coverage of the 95% intervals, on 500 fresh points."""
-        X = self.design(500, 999)
-        y, (mean, std) = self.run(X)[self.codes[-1].name], posterior(X)
-        return np.sqrt(np.mean((mean - y) ** 2)) / y.std(), np.mean(np.abs(mean - y) <= 1.96 * std)
+N_TEST = 500
+N_START = 12  # the runs of the whole network before a sequential design ...
+N_STEPS = 18  # ... and the cost that it may add, in such runs
+SETTINGS = [Setting(*trio) for trio in itertools.product(["sexp", "matern2.5"], [1e-6, 1e-8, 1e-10], ["ga", "ref"])]
 
 
-def call(code: Code, arguments: list[Array]) -> Array:
-    assert code.function is not None
-    return np.asarray(code.function(*arguments))
+class Result(NamedTuple):
+    error: float
+    coverage: float  # of the 95% intervals
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.error:.1e}, {self.coverage:.0%}, {self.seconds:.2f} s"
 
 
-def between(low: float, high: float) -> Any:
-    return stats.uniform(low, high - low)
+# The contenders. Each takes a network and a design, and returns a Posterior.
 
 
-def polar(angle: Array, aspect: Array) -> Array:
-    lift = 2 * np.pi * np.sin(angle) / (1 + 2 / aspect) / (1 + (angle / 0.3) ** 6)
-    return np.column_stack([lift, 0.02 + lift**2 / (2.5 * aspect)])
+def nested(network: Network, X: Array, strategy: str | None = None) -> Posterior:
+    model = NestedGP(*network).fit(X)
+    if strategy:
+        model.enrich(N_STEPS * sum(code.cost for code in network.codes), strategy)
+    return model.posterior
 
 
-def temperature(diffusivity: Array, flux: Array) -> Array:
-    reach = 2 * np.sqrt(diffusivity)[:, None]
-    return flux[:, None] * np.exp(-DEPTHS / reach) * np.cos(DEPTHS / reach)
+def linked(network: Network, X: Array, setting: Setting, method: str | None = None) -> Posterior:
+    model = LinkedGP(network, X, setting)
+    if method:
+        model.enrich(N_STEPS, method)
+    return model.posterior
 
 
-NETWORKS = {
-    "waves": Network(  # two branches share a code
-        {"a": between(-1, 1), "b": between(0, 2)},
-        [
-            Code("phase", lambda a, b: a * np.exp(-0.5 * b) + 0.4 * np.cos(2 * b), ("a", "b"), 2),
-            Code("crest", lambda phase: np.cos(4 * phase + 1), ("phase",)),
-            Code("swell", lambda phase: np.arctan(2 * phase), ("phase",)),
-            Code("height", lambda crest, swell: np.sin(crest + 2 * swell) + crest**2, ("crest", "swell")),
-        ],
-    ),
-    "glider": Network(  # a vector in the middle
-        {"angle": between(0.05, 0.3), "aspect": between(6, 20), "height": between(0, 8e3), "mass": stats.norm(400, 30)},
-        [
-            Code("polar", polar, ("angle", "aspect"), 5),
-            Code("density", lambda height: 1.225 * (1 - 2.26e-5 * height) ** 4.26, ("height",)),
-            Code(
-                "sink", lambda c, rho, m: c[:, 1] * np.sqrt(1.6 * m / rho / c[:, 0] ** 3), ("polar", "density", "mass")
-            ),
-        ],
-    ),
-    "slab": Network(  # a curve in the middle
-        {"diffusivity": between(0.002, 0.03), "flux": between(1, 3), "softening": between(0.1, 0.6)},
-        [
-            Code("profile", temperature, ("diffusivity", "flux"), 4),
-            Code("bow", lambda T, s: np.mean(T * np.exp(-s[:, None] * T) * (1 - DEPTHS), 1), ("profile", "softening")),
-        ],
-    ),
-    "valve": Network(  # a kink
-        {"supply": between(1, 5), "opening": between(0.2, 1), "load": between(0.5, 2)},
-        [
-            Code("flow", lambda p, x: x * np.sqrt(np.minimum(p, 3.5)), ("supply", "opening")),
-            Code("torque", lambda q, load: q**2 * load / (1 + q * load), ("flow", "load"), 3),
-            Code("wear", lambda torque: torque + 0.2 * np.sin(5 * torque), ("torque",)),
-        ],
-    ),
-}
+def blind_box(network: Network, X: Array) -> Posterior:
+    return GP().fit(X, network.output(X)).posterior
 
 
-# The peers
-
-
-class LinkedGP:
-    """dgpsi's linked GP of a network. Each quantity is standardised, and a curve is reduced to six PCA scores."""
-
-    def __init__(self, network: Network, X: Array, setting: tuple[str, float, str]) -> None:
-        self.network, self.setting, values = network, setting, network.run(X)
-        self.scaling = {}
-        for name, value in values.items():
-            value = value.reshape(len(X), -1)
-            axes = np.linalg.svd(value - value.mean(0))[2][:6].T if value.shape[1] > 6 else np.eye(value.shape[1])
-            self.scaling[name] = value.mean(0), axes, (value @ axes).std(0)
-        self.runs = {code.name: [values[name] for name in (*code.inputs, code.name)] for code in network.codes}
-        self.first = [code for code in network.codes if set(code.inputs) <= set(network.inputs)]
-        self.later = [code for code in network.codes if code not in self.first]
-        self.gps = {code.name: self.train(code) for code in network.codes}
-
-    def encode(self, name: str, value: Array) -> Array:
-        centre, axes, size = self.scaling[name]
-        return (value.reshape(len(value), -1) - centre) @ axes / size
-
-    def decode(self, name: str, scores: Array) -> Array:
-        centre, axes, size = self.scaling[name]
-        value = centre + scores * size @ axes.T
-        return value[:, 0] if len(centre) == 1 else value
-
-    def features(self, code: Code, arguments: list[Array]) -> Array:
-        return np.hstack([self.encode(*pair) for pair in zip(code.inputs, arguments, strict=True)])
-
-    def train(self, code: Code) -> list[Any]:
-        (*arguments, values), (name, nugget, prior) = self.runs[code.name], self.setting
-        x, gps = self.features(code, arguments), []
-        external = np.concatenate([np.full(len(self.scaling[s][2]), s in self.network.inputs) for s in code.inputs])
-        wires = {"input_dim": np.flatnonzero(~external), "connect": np.flatnonzero(external)}
-        for y in self.encode(code.name, values).T:
-            options = wires if code in self.later and external.any() else {}
-            kernel = dgpsi.kernel(np.ones(x.shape[1]), 1.0, nugget, name, prior, scale_est=True, **options)
-            gps.append(dgpsi.gp(x, y[:, None], kernel))
-            gps[-1].train()
-        return gps
-
-    def link(self) -> Any:
-        """The first layer holds the codes that read only inputs; each other code has a layer to itself."""
-        layers, columns = [self.first, *([code] for code in self.later)], list(self.network.inputs)
-        owners = [[code.name for code in layer for _ in self.gps[code.name]] for layer in layers]
-
-        def wires(code: Code, depth: int) -> Any:
-            if depth == 0:
-                return np.array([columns.index(name) for name in code.inputs])
-            found = [np.flatnonzero(np.isin(names, code.inputs)) for names in owners[:depth]]
-            return [indices if len(indices) else None for indices in found]
-
-        return dgpsi.lgp(
-            [
-                [dgpsi.container(gp.export(), wires(code, depth)) for code in layer for gp in self.gps[code.name]]
-                for depth, layer in enumerate(layers)
-            ]
-        )
-
-    def posterior(self, X: Array, linked: Any = None) -> tuple[Array, Array]:
-        x = {name: self.encode(name, column) for name, column in zip(self.network.inputs, X.T, strict=True)}
-        external = [[x[name] for name in code.inputs if name in x] for code in self.later]
-        layers = [
-            [np.hstack(own) if own else None] * len(self.gps[code.name])
-            for code, own in zip(self.later, external, strict=True)
-        ]
-        (mean,), (variance,) = (linked or self.link()).predict([np.hstack(list(x.values())), *layers])
-        output = self.network.codes[-1].name
-        return self.decode(output, mean), np.sqrt(np.abs(variance[:, 0])) * self.scaling[output][2]
-
-    def enrich(self, steps: int, method: str) -> "LinkedGP":
-        """dgpsi's own criterion adds a run to each code, among candidates that the codes upstream reach."""
-        for step in range(steps):
-            values = dict(zip(self.network.inputs, self.network.design(300, 100 + step).T, strict=True))
-            for code in self.network.codes:
-                x, gps = self.features(code, [values[name] for name in code.inputs]), self.gps[code.name]
-                values[code.name] = self.decode(code.name, np.hstack([gp.predict(x)[0] for gp in gps]))
-                best = np.argmax(sum(gp.metric(x, method, score_only=True) for gp in gps))
-                new = [values[name][[best]] for name in code.inputs]
-                pairs = zip(self.runs[code.name], [*new, call(code, new)], strict=True)
-                self.runs[code.name] = [np.concatenate(pair) for pair in pairs]
-                self.gps[code.name] = self.train(code)
-        return self
-
-
-DEFAULT = "sexp", 1e-6, "ga"
-SETTINGS = list(itertools.product(["sexp", "matern2.5"], [1e-6, 1e-8, 1e-10], ["ga", "ref"]))
-
-
-def scikit_learn(X: Array, y: Array) -> Callable[[Array], Any]:
+def scikit_learn(network: Network, X: Array) -> Posterior:
     kernel = kernels.ConstantKernel() * kernels.Matern(np.full(X.shape[1], 0.3), (0.01, 1e4), nu=2.5)
     gp = GaussianProcessRegressor(kernel, alpha=1e-10, normalize_y=True, n_restarts_optimizer=2, random_state=0)
-    model = make_pipeline(MinMaxScaler(), gp)
-    return partial(model.fit(X, y).predict, return_std=True)
+    return partial(make_pipeline(MinMaxScaler(), gp).fit(X, network.output(X)).predict, return_std=True)
 
 
-# The comparisons
-
-
-def trial(network: Network, n: int, build: Callable[[Array], Callable[[Array], Any]]) -> tuple[float, float, float]:
-    """The median error, mean coverage and median seconds to build, over the designs."""
-    rows = []
+def trial(name: str, n: int, contender: Callable[..., Posterior], *settings: Any) -> Result:
+    """The median error, the mean coverage and the median time to build, over the designs."""
+    network = NETWORKS[name]
+    X_test = network.design(N_TEST, 999)
+    y = network.output(X_test)
+    results = []
     for seed in SEEDS:
         try:
-            cost = measure(partial(build, network.design(n, seed)))
+            fit = measure(contender, network, network.design(n, seed), *settings)
         except np.linalg.LinAlgError:  # dgpsi, with a small nugget
-            return np.inf, 0, 0
-        rows.append((*network.score(cost.result), cost.seconds))
-    error, coverage, seconds = np.transpose(rows)
-    return float(np.median(np.nan_to_num(error, nan=np.inf))), coverage.mean(), float(np.median(seconds))
-
-
-def cell(result: tuple[float, float, float]) -> str:
-    return "{:.1e}, {:.0%}, {:.2f} s".format(*result)
-
-
-def linked(network: Network, setting: Any, steps: int, method: str, X: Array) -> Callable[[Array], Any]:
-    return LinkedGP(network, X, setting).enrich(steps, method).posterior
-
-
-def nested(network: Network, steps: int, strategy: str, X: Array) -> Callable[[Array], Any]:
-    return NestedGP(*network).fit(X).enrich(steps * sum(code.cost for code in network.codes), strategy).posterior
+            return Result(np.inf, 0, 0)
+        mean, std = fit.result(X_test)
+        results.append(Result(relative_rms(mean, y), np.mean(np.abs(mean - y) <= 1.96 * std), fit.seconds))
+    errors, coverages, seconds = np.transpose(results)
+    return Result(np.median(np.nan_to_num(errors, nan=np.inf)), coverages.mean(), np.median(seconds))
 
 
 @cache
-def tune(name: str, n: int) -> dict[Any, tuple[float, float, float]]:
-    """dgpsi's results by setting, the least test error first."""
-    network = NETWORKS[name]
-    results = {setting: trial(network, n, partial(linked, network, setting, 0, "")) for setting in SETTINGS}
-    return dict(sorted(results.items(), key=lambda item: item[1]))
+def tuned(name: str, n: int) -> Setting:
+    """The setting with which dgpsi has the least error on the test points."""
+    return min(each(SETTINGS), key=lambda setting: trial(name, n, linked, setting))
+
+
+@cache
+def warm_up() -> None:
+    """Run dgpsi once, so that no timing includes its compilation."""
+    dgpsi.set_thread(1)
+    for kernel, network in itertools.product(each(["sexp", "matern2.5"]), NETWORKS.values()):
+        LinkedGP(network, network.design(N_START, 0), Setting(kernel)).enrich(1, "MICE").posterior(network.design(2, 1))
 
 
 def one_shot() -> None:
-    def row(name: str, n: int) -> list[Any]:
-        network = NETWORKS[name]
-        peer, output = tune(name, n), network.codes[-1].name
-        results = [
-            trial(network, n, partial(nested, network, 0, "best")),
-            min(peer.values()),
-            peer[DEFAULT],
-            trial(network, n, lambda X: GP().fit(X, network.run(X)[output]).posterior),
-            trial(network, n, lambda X: scikit_learn(X, network.run(X)[output])),
-        ]
-        return [name, n, *map(cell, results)]
+    def row(name: str, n: int) -> Row:
+        return {
+            "network": name,
+            "runs": n,
+            "NestedGP": trial(name, n, nested),
+            "dgpsi, tuned": trial(name, n, linked, tuned(name, n)),
+            "dgpsi, default": trial(name, n, linked, Setting()),
+            "GP": trial(name, n, blind_box),
+            "scikit-learn": trial(name, n, scikit_learn),
+        }
 
-    header = ["network", "runs", "NestedGP", "dgpsi, tuned", "dgpsi, default", "GP", "scikit-learn"]
-    print_table("One design: error, coverage, fit time", header, (row(name, n) for name in NETWORKS for n in (20, 60)))
+    warm_up()
+    cases = each(itertools.product(NETWORKS, (20, 60)))
+    print_table("One design: error, coverage, fit time", itertools.starmap(row, cases))
 
 
 def sequential() -> None:
-    def row(name: str) -> list[Any]:
-        network = NETWORKS[name]
-        settings = [DEFAULT, next(iter(tune(name, 20)))]
-        ours = [trial(network, 12, partial(nested, network, 18, s)) for s in ("best", "chained", "clustering")]
-        theirs = [
-            min(trial(network, 12, partial(linked, network, s, 18, m)) for s in settings) for m in ("ALM", "MICE")
-        ]
-        return [name, *map(cell, ours + theirs)]
+    def row(name: str) -> Row:
+        row: Row = {"network": name}
+        for strategy in "best", "chained", "clustering":
+            row[strategy] = trial(name, N_START, nested, strategy)
+        for method in "ALM", "MICE":
+            settings = {Setting(), tuned(name, 20)}
+            row[f"dgpsi, {method}"] = min(trial(name, N_START, linked, setting, method) for setting in settings)
+        return row
 
-    header = ["network", "best", "chained", "clustering", "dgpsi, ALM", "dgpsi, MICE"]
-    print_table("From 12 runs to the cost of 30: error, coverage, time", header, map(row, NETWORKS))
-
-
-def usage(work: Callable[[], Any], repeats: int = 1) -> str:
-    _, seconds, megabytes = measure(work, repeats)
-    return f"{seconds:.2g} s, {megabytes:.0f} MB" if seconds < 10 else f"{seconds:.0f} s, {megabytes:.0f} MB"
+    warm_up()
+    title = f"From {N_START} runs to the cost of {N_START + N_STEPS}: error, coverage, time"
+    print_table(title, map(row, each(NETWORKS)))
 
 
 def speed() -> None:
-    def row(name: str, n: int) -> list[Any]:
+    def row(name: str, n: int) -> Row:
         network = NETWORKS[name]
-        X, points = network.design(n, 0), network.design(2000, 1)
-        ours, theirs = NestedGP(*network).fit(X), LinkedGP(network, X, DEFAULT)
-        fits = usage(lambda: NestedGP(*network).fit(X)), usage(lambda: LinkedGP(network, X, DEFAULT))
-        mine = partial(ours.posterior, points)
-        peer = partial(theirs.posterior, points, theirs.link())
-        times = measure(mine, 3).seconds, measure(peer, 3 if n < 100 else 1).seconds
-        return [name, n, *fits, *(f"{1e3 * seconds:.0f} ms" for seconds in times), times[1] / times[0]]
+        points = network.design(1000, 1)
+        ours = measure(nested, network, network.design(n, 0))
+        theirs = measure(linked, network, network.design(n, 0), Setting())
+        return {
+            "network": name,
+            "runs": n,
+            "fit": ours,
+            "dgpsi's fit": theirs,
+            "posterior": measure(ours.result, points),
+            "dgpsi's posterior": measure(theirs.result, points),
+        }
 
-    header = ["network", "runs", "fit", "dgpsi's fit", "posterior", "dgpsi's posterior", "times faster"]
-    print_table("Fit, and error bars at 2,000 points", header, (row(name, n) for name in NETWORKS for n in (30, 300)))
+    warm_up()
+    cases = each(itertools.product(["glider", "slab"], (30, 300)))
+    print_table("Fit, and error bars at 1,000 points", itertools.starmap(row, cases))
+
+
+def gp_calls(n: int) -> Calls:
+    box = [(-1, 1)] * 10
+    X = sample(n, box, seed=0)
+    points = sample(MANY, box, seed=1)
+    costs = Calls()
+    model = costs.time("fit", GP(box).fit, X, wing_weight(X))
+    threshold = costs.time_answers(model, points)
+    costs.time(f"posterior, {MANY:,} points", model.posterior, points)
+    costs.time("suggest(20)", model.suggest, 20)
+    costs.time("suggest(20, threshold, avoid)", model.suggest, 20, threshold=threshold, avoid=points[:20])
+    return costs
+
+
+def network_calls(n: int) -> Calls:
+    network = NETWORKS["glider"]
+    points = network.design(MANY, 1)
+    model = NestedGP(*network)
+    costs = Calls()
+    costs.time("fit", model.fit, costs.time("sample", model.sample, n))
+    threshold = costs.time_answers(model, points)
+    costs.time(f"posterior, {MANY:,} points", model.posterior, points)
+    costs.time("Monte Carlo posterior, 1,000 points", model.posterior, points[:1000], "monte_carlo")
+    costs.time("ask(10)", model.ask, 10)
+    costs.time("ask(10, threshold)", model.ask, 10, threshold=threshold)
+    arguments = model.ask(1, "chained")["sink"]
+    costs.time("tell, 1 run", model.tell, {"sink": (arguments, call(network.codes[-1], list(arguments)))})
+    costs.time("enrich(70)", model.enrich, 70)
+    return costs
 
 
 def calls() -> None:
-    network = NETWORKS["glider"]
-    many = network.design(1_000_000, 1)
-
-    def column(n: int) -> Iterator[tuple[str, str]]:
-        X = network.design(n, 0)
-        model, y = NestedGP(*network).fit(X), network.run(X)["sink"]
-        arguments, blind = model.ask(1, "chained")["sink"], GP().fit(X, y)
-        run = {"sink": (arguments, call(network.codes[-1], list(arguments)))}
-        yield "sample(n)", usage(lambda: model.sample(n))
-        yield "fit", usage(lambda: NestedGP(*network).fit(X))
-        yield "predict, 1 point", usage(lambda: model.predict(many[:1]), 20)
-        yield "posterior, 1 point", usage(lambda: model.posterior(many[:1]), 20)
-        yield "predict, 1,000,000 points", usage(lambda: model.predict(many))
-        yield "posterior, 1,000,000 points", usage(lambda: model.posterior(many))
-        yield "Monte Carlo posterior, 1,000 points", usage(lambda: model.posterior(many[:1000], "monte_carlo"))
-        yield "ask(n / 3)", usage(lambda: model.ask(n // 3))
-        yield "tell, 1 run", usage(lambda: copy.deepcopy(model).tell(run))
-        yield "enrich, to twice the cost", usage(lambda: copy.deepcopy(model).enrich(model.cost_))
-        yield "GP.fit", usage(lambda: GP().fit(X, y))
-        yield "GP.posterior, 1,000,000 points", usage(lambda: blind.posterior(many))
-
-    rows = ([label, usual, large] for (label, usual), (_, large) in zip(column(30), column(300), strict=True))
-    imports = ([f"import {module}", f"{import_seconds(module):.2f} s", ""] for module in ("nested_gp", "dgpsi"))
-    print_table("Every call, on the glider", ["call", "n = 30", "n = 300"], itertools.chain(rows, imports))
+    print_calls("GP, on wing_weight", "n", 100, gp_calls)
+    print_calls("NestedGP, on the glider", "n", 30, network_calls)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")  # the peers' optimisers complain freely
-    for kernel_name in "sexp", "matern2.5":  # so that no timing includes dgpsi's compilation
-        for example in NETWORKS.values():
-            linked(example, (kernel_name, 1e-6, "ga"), 1, "MICE", example.design(12, 0))(example.design(2, 1))
-    for section in one_shot, sequential, speed, calls:
-        if section.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            section()
+    main(__doc__, one_shot, sequential, speed, calls)

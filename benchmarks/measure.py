@@ -1,15 +1,34 @@
-"""The stopwatch, memory gauge and table printer that the benchmarks share. Linux only."""
+"""The stopwatch, memory gauge, table printer and command line that the benchmarks share. Linux only."""
 
+import argparse
 import ctypes
 import re
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from threadpoolctl import threadpool_limits
+
+Item = TypeVar("Item")
+Row = dict[str, Any]
+
+QUICK = "--quick" in sys.argv
+SEEDS = range(1 if QUICK else 3)
+MANY = 100_000  # the points of a large prediction
+
+
+def each(items: Iterable[Item]) -> list[Item]:
+    """The items, or only the first in a quick run."""
+    return list(items)[: 1 if QUICK else None]
+
+
+def relative_rms(predicted: Any, y: Any) -> float:
+    """The RMS error over the standard deviation."""
+    return float(np.sqrt(np.mean((np.ravel(predicted) - y) ** 2)) / y.std())
 
 
 class Cost(NamedTuple):
@@ -17,34 +36,74 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float
 
+    def __str__(self) -> str:
+        duration = f"{self.seconds:.1f} s" if self.seconds >= 1 else f"{1000 * self.seconds:.3g} ms"
+        return f"{duration}, {self.megabytes:.0f} MB"
+
 
 def resident_megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def measure(work: Callable[[], Any], repeats: int = 1) -> Cost:
-    """The result of a call, its least CPU time on one thread, and how far resident memory rose."""
-    times = []
-    with threadpool_limits(1):
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier work freed would be reused unseen
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-        before = resident_megabytes("VmRSS")
-        for _ in range(repeats):
-            start = time.process_time()
-            result = work()
-            times.append(time.process_time() - start)
-    return Cost(result, min(times), max(resident_megabytes("VmHWM") - before, 0))
+def measure(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Cost:
+    """The result of one call, its time on the clock, and how far resident memory rose."""
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier work freed would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
+    before = resident_megabytes("VmRSS")
+    start = time.perf_counter()
+    result = work(*args, **kwargs)
+    seconds = time.perf_counter() - start
+    return Cost(result, seconds, max(resident_megabytes("VmHWM") - before, 0))
 
 
-def import_seconds(module: str) -> float:
-    """The least CPU time of importing a module in three fresh interpreters."""
-    code = f"import time; start = time.process_time(); import {module}; print(time.process_time() - start)"
-    return min(float(subprocess.check_output([sys.executable, "-c", code]).split()[-1]) for _ in range(3))
+class Calls(dict[str, str]):
+    """The cost of each public call of one model, by label."""
+
+    def time(self, label: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        cost = measure(work, *args, **kwargs)
+        self[label] = str(cost)
+        return cost.result
+
+    def time_answers(self, model: Any, X: Any) -> float:
+        """The calls that all four estimators have. Returns a threshold that 0.1% of the points X exceed."""
+        y = self.time(f"predict, {len(X):,} points", model.predict, X)
+        self.time("predict, 1 point", model.predict, X[:1])
+        threshold = float(np.quantile(y, 0.999))
+        self.time("moments, with interval", lambda: model.moments().confidence_interval())
+        self.time("sobol_indices, with interval", lambda: model.sobol_indices().confidence_interval())
+        self.time("probability, with interval", lambda: model.probability(above=threshold).confidence_interval())
+        return threshold
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(title: str, rows: Iterable[Row]) -> None:
     """Print a Markdown table, each row as soon as it is ready."""
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+    for i, row in enumerate(rows):
+        if i == 0:
+            print(f"\n### {title}\n\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
+        cells = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row.values()]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_calls(title: str, size_name: str, usual: int, time_calls: Callable[[int], Calls]) -> None:
+    """A table of calls at a usual size and at ten times that."""
+    columns = {f"{size_name} = {size:,}": time_calls(size) for size in each([usual, 10 * usual])}
+    rows = []
+    for label in next(iter(columns.values())):
+        rows.append({"call": label} | {header: calls[label] for header, calls in columns.items()})
+    print_table(title, rows)
+
+
+def main(description: str | None, *parts: Callable[[], None]) -> None:
+    """Run the parts that the command line names: `calls` with default threads, and the comparisons on one."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; default: all")
+    parser.add_argument("--quick", action="store_true", help="one case, size and seed, to see that all is installed")
+    names = parser.parse_args().parts or list(by_name)
+    if not set(names) <= set(by_name):
+        parser.error(f"the parts are {', '.join(by_name)}")
+    warnings.simplefilter("ignore")  # the peers' optimisers complain freely
+    for name in names:
+        with threadpool_limits(None if name == "calls" else 1):
+            cost = measure(by_name[name])
+        print(f"\n{name} took {cost.seconds:.0f} s", file=sys.stderr)
