@@ -58,6 +58,11 @@ def finite_matrix(values: ArrayLike, name: str) -> Array:
     return matrix
 
 
+def check_range(name: str, pair: Range, lowest: int, N: int) -> None:
+    if not lowest <= pair[0] <= min(pair[1], N):
+        raise ValueError(f"{name} is {pair}: give (least, most) in that order, with the least from {lowest} to {N}")
+
+
 # Step 1: sampling (section 3.2)
 
 # The table "new-joe-kuo-6.21201" for dimensions 2 to 40, (c) 2008 Frances Y. Kuo and Stephen Joe: see NOTICE.
@@ -173,12 +178,16 @@ def design_matrix(x: ArrayLike, degree: int) -> Array:
     return products(D, multi_indices(degree, d))
 
 
-def ols_press(A: Array, b: Array) -> tuple[Array, Any]:
+def ols_press(A: ArrayLike, b: ArrayLike) -> tuple[Array, Any]:
     """Algorithm 1: the coefficients that minimise |A C - b|, and their leave-one-out error δ, called PRESS.
 
     A is (N, M), and b is (N,) or (N, outputs). Leading axes on both stack separate problems.
     δ is infinite if some point has leverage 1, because the other points cannot predict it.
     """
+    A = np.asarray_chkfinite(A, dtype=float)
+    b = np.asarray_chkfinite(b, dtype=float)
+    if A.ndim < 2 or b.shape[: A.ndim - 1] != A.shape[:-1] or b.ndim > A.ndim:
+        raise ValueError(f"A has shape {A.shape} and b {b.shape}: give (N, M), and (N,) or (N, outputs)")
     B = b[..., None] if b.ndim < A.ndim else b
     U, sigma, Vt = np.linalg.svd(A, full_matrices=False)  # eq. 13
     kept = sigma > RANK_CUTOFF * sigma[..., :1]
@@ -532,7 +541,7 @@ def fit_meacd(
     """Steps 2 to 5, on the runs at the points p (N, d) with the outputs B, (N,) or (N, outputs).
 
     laws : the inputs' distributions. None if p is already in the unit cube.
-    n_elements, degree, n_neighbors : the least and the most N_E, n and k. The paper's k is 3d to 5d.
+    n_elements, degree, n_neighbors : the least and the most N_E, n and k. By default k is 3d to 5d, as in section 4.
     n_connect : k_connect, or None for no connectivity diagram.
     tol : δ_min, the PRESS at which the search for a partition stops early.
     classifier : anything with `fit` and `predict_proba`, to be fitted in place of the MLP, which `seed` fixes.
@@ -548,20 +557,21 @@ def fit_meacd(
     if not np.all((x >= 0) & (x <= 1)):
         raise ValueError("p is outside the unit cube: give laws, such as scipy.stats.uniform(low, high - low)")
     n_neighbors = n_neighbors or (3 * d, 5 * d)
-    for name, (least, most) in {"n_elements": n_elements, "degree": degree, "n_neighbors": n_neighbors}.items():
-        if not 0 <= least <= min(most, N):
-            raise ValueError(f"{name} is {least, most}: give (least, most), in that order and within the {N} runs")
+    check_range("n_elements", n_elements, 1, N)
+    check_range("degree", degree, 0, N)
+    check_range("n_neighbors", n_neighbors, 1, N)
 
-    A = design_matrix(x, max(usable_degrees(N, d, degree)))  # Step 2
-
-    J = nearest_neighbors(np.c_[x, f], n_neighbors[1])  # Step 3: in the space F, so on one side of a jump
+    # Step 2.
+    A = design_matrix(x, max(usable_degrees(N, d, degree)))
+    # Step 3. Neighbours are sought in the space F = (x, f), where a jump keeps its two sides apart.
+    J = nearest_neighbors(np.c_[x, f], n_neighbors[1])
     D = gradients(x, f, J, n_neighbors)
-
-    connected = nearest_neighbors(x, n_connect) if n_connect else None  # Step 4: the diagram is in the space X ...
-    merges = ward(np.c_[f, D], connected)  # ... and the clusters are in the space D
+    # Step 4. The diagram is drawn in the space X, and the clusters are formed in the space D = (f, ∇f).
+    diagram = nearest_neighbors(x, n_connect) if n_connect else None
+    merges = ward(np.c_[f, D], diagram)
     labels, models = select_partition(A, B, merges, d, n_elements, degree, tol)
-
-    if len(models) == 1:  # Step 5
+    # Step 5.
+    if len(models) == 1:
         classifier = None
     elif classifier is None:
         classifier = select_mlp(x, labels, seed)

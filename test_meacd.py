@@ -454,6 +454,8 @@ def test_figure_11_an_irregular_bifurcation_takes_three_elements_or_more():
         (lambda: fit_meacd(random(9, 2), random(9)), "1 to 8 neighbours"),
         (lambda: fit_meacd(random(30, 2), random(30), degree=(3, 1)), r"degree is \(3, 1\)"),
         (lambda: quick_fit(random(30, 2), random(30)).predict(random(5, 1)), r"p has shape \(5, 1\)"),
+        (lambda: fit_meacd(random(30, 2), random(30), n_elements=(0, 5)), "the least from 1 to 30"),
+        (lambda: ols_press(random(30, 2), random(29)), r"A has shape \(30, 2\) and b \(29,\)"),
         (lambda: design_matrix(random(1000, 20), 10), "lower the degree"),
         (lambda: meacd.ward(random(30_000, 2)), "give n_connect"),
     ],
