@@ -1,183 +1,222 @@
-"""One code."""
+"""The surrogate of one code in physical units, whatever the number of its outputs."""
 
-from collections.abc import Callable
-from typing import Any
+import logging
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-from uq_surrogates.kriging.process import (
-    EPS,
-    MAX_LEVELS,
-    MAX_VECTOR,
-    MIN_RUNS,
-    N_SCORES,
-    TINY,
-    Array,
-    Process,
-    embed,
-    fit_process,
-    matern52,
-)
+from uq_surrogates.kriging.fit import Fit, rms, sketch
+from uq_surrogates.kriging.gaps import Gaps, find_gaps
+from uq_surrogates.kriging.kernels import Nested, Tree
+from uq_surrogates.kriging.process import TINY, Sample
+from uq_surrogates.kriging.search import find_tree
+from uq_surrogates.repeats import Table, merge_repeats
+from uq_surrogates.tables import Array, Indices, chunks, varies
 
+logger = logging.getLogger(__name__)
 
-def principal_axes(curves: Array) -> Array:
-    """The few orthonormal directions, (m, q), in which the curves differ most."""
-    _, sizes, axes = np.linalg.svd(curves - curves.mean(axis=0), full_matrices=False)
-    return axes[: np.clip(np.sum(sizes > 1e-3 * sizes[0]), 1, N_SCORES)].T
-
-
-def in_units(values: Array, units: Array) -> Array:
-    """values / units, and 0 in a constant column, whose unit is 0."""
-    return values / np.where(units > 0, units, np.inf)
+MIN_RUNS = 3
+MAX_RUNS = 2000  # a fit takes time n³ and memory n²
+MAX_FEATURES = 100  # inputs
+MAX_VECTOR = 16  # up to this many outputs have a kernel each
+MAX_KERNELS = 4  # that more outputs share
+ALIKE = 1.5  # errors within this factor give no reason for another kernel
+MAX_ERRORS = 16  # independent errors per kernel
+NEGLIGIBLE = 1e-3  # the share of a column's error that is not worth another independent error
+LOG_RUNS = 500  # a fit to as many takes seconds
 
 
-def column_units(values: Array) -> Array:
-    """The range of each column. A curve's columns share the widest range, so that its flat tails stay flat."""
-    spans = np.ptp(values, axis=0)
-    spans[spans <= 4 * EPS * np.abs(values).max(axis=0)] = 0  # constant but for rounding
-    if len(spans) <= MAX_VECTOR:
-        return spans
-    # Quantities in different units may be laid end to end: the range jumps there, and the columns are unrelated.
-    shapes = in_units(values - values.mean(axis=0), spans)
-    shapes /= np.linalg.norm(shapes, axis=0) + TINY
-    unrelated = np.abs(np.sum(shapes[:, 1:] * shapes[:, :-1], axis=0)) < 0.99
-    jumps = np.maximum(spans[1:], spans[:-1]) > 10 * np.minimum(spans[1:], spans[:-1])
-    pieces = np.split(spans, 1 + np.flatnonzero(jumps & unrelated))
-    return np.concatenate([np.full(len(piece), piece.max()) for piece in pieces])
+class Posterior(NamedTuple):
+    mean: Array
+    std: Array
 
 
-class Gaps:
-    """The error between the levels of an input that takes only a few values, as on a grid.
+class Part(NamedTuple):
+    """The outputs that share a kernel."""
 
-    Each run there has neighbours at its own level, so neither the likelihood nor cross-validation sees that
-    error. A process along this input alone, with a run per level, does.
-    """
-
-    def __init__(self, process: Process, x: Array, column: int, levels: Array) -> None:
-        self.column, self.levels, self.along = column, levels, None
-        if len(levels) < MIN_RUNS:
-            self.size = process.predict(x)[0].std(axis=0)
-            return
-        rows = x[:: 1 + len(x) // 8]
-        lines = np.tile(rows, (len(levels), 1))  # through a few of the runs, at every level
-        lines[:, column] = np.repeat(levels, len(rows))
-        profiles = process.predict(lines)[0].reshape(len(levels), -1)
-        if len(levels) > 5:
-            self.along = fit_process(levels[:, None], profiles - profiles.min(axis=0), seed=0)
-        else:  # too few to choose hyperparameters by: take a length of 1/e of the range, and no bends or noise
-            self.along = Process(levels[:, None], profiles, matern52, np.array([-1, 0, -np.inf, 0]))
-        self.size = np.sqrt(np.mean(self.along.sigma.reshape(len(rows), -1) ** 2, axis=0))
-
-    def std(self, x: Array) -> Array:
-        """The standard deviation, (n, m), to add in quadrature to that of the process."""
-        u = x[:, [self.column]]
-        distance = np.abs(u - self.levels).min(axis=1, keepdims=True)
-        if self.along is not None:
-            spread = self.along.spread(self.along.correlate(embed(u, self.along.theta)[0])[0])
-        else:  # away from one or two levels, the output may vary as much as it does elsewhere
-            spread = np.minimum(4 * distance, 1) if len(self.levels) == 2 else np.ones_like(u)
-        return self.size * spread * (distance > 1e-12)  # at a level, nothing is added
-
-
-def find_gaps(process: Process, x: Array) -> list[Gaps]:
-    """Gaps for each input whose few levels are shared, on average, by two or more distinct points."""
-    most = min(MAX_LEVELS, max(len(np.unique(x, axis=0)) // 2, 2))
-    levels = [np.unique(column) for column in x.round(13).T]  # values that differ by rounding are one level
-    return [Gaps(process, x, column, values) for column, values in enumerate(levels) if len(values) <= most]
-
-
-class Node:
-    """The surrogate of one code, in physical units: a process per output, or one for a whole curve."""
-
-    def __init__(self, X: Array, Y: Array, x_spans: Array, seed: int | None) -> None:
-        """X is (n, d) and Y is (n, m). x_spans are the units of X; an input that never varied takes its own size."""
-        sizes = np.abs(X).max(axis=0)
-        self.x_low, self.x_unit = X.min(axis=0), np.where(x_spans > 4 * EPS * sizes, x_spans, sizes + (sizes == 0))
-        self.y_low, self.y_unit = Y.min(axis=0), column_units(Y)
-        y = in_units(Y - self.y_low, self.y_unit)
-        blocks = np.hsplit(y, y.shape[1]) if y.shape[1] <= MAX_VECTOR else [y]
-        x = self.scale(X)
-        self.processes = [fit_process(x, block, seed) for block in blocks]
-        self.gaps = [find_gaps(process, x) for process in self.processes]
-
-    def scale(self, X: Array) -> Array:
-        return (np.asfortranarray(X) - self.x_low) / self.x_unit  # long columns are quicker to sweep than short rows
-
-    def predict(self, X: Array, with_std: bool = False, with_jacobian: bool = False) -> tuple[Array, Any, Any]:
-        """As Process.predict, for all the outputs."""
-        x = self.scale(X)
-        means, stds, jacobians = zip(*(p.predict(x, with_std, with_jacobian) for p in self.processes), strict=True)
-        for std, gaps in zip(stds, self.gaps, strict=True):
-            for gap in gaps if with_std else ():
-                np.hypot(std, gap.std(x), out=std)
-        return (
-            self.y_low + self.y_unit * np.hstack(means),
-            self.y_unit * np.hstack(stds) if with_std else None,
-            self.y_unit[:, None] * np.hstack(jacobians) / self.x_unit if with_jacobian else None,
-        )
-
-    def __repr__(self) -> str:
-        kernels = "/".join(sorted({process.kernel.__name__ for process in self.processes}))
-        return f"{len(self.processes[0].z)} runs, {kernels} kernel"
-
-
-def in_chunks(
-    work: Callable[[Array], tuple[Array, ...]], X: Array, width: int, shape: tuple[int, ...], draws: int = 1
-) -> list[Array]:
-    """work(X) as arrays (n, *shape), a few rows at a time. Each row of X becomes `draws` rows of that width."""
-    rows = max(2**17 // width, 256) // draws  # a megabyte stays in cache, but BLAS needs some rows to gain speed
-    results: list[Array] = []
-    for start in range(0, max(len(X), 1), rows):
-        parts = work(X[start : start + rows])
-        results = results or [np.empty((len(X), *shape)) for _ in parts]
-        for result, part in zip(results, parts, strict=True):
-            result[start : start + rows] = part.reshape(-1, *shape)
-    return results
+    columns: Indices
+    fit: Fit
+    gaps: list[Gaps]
 
 
 class Emulator:
-    """The surrogate of one code, in physical units. X is (n, d) and Y is (n, m); rows may repeat.
+    """Gaussian processes fitted to the runs X, (n, d), and their outputs Y, (n, m). Rows may repeat.
 
-    `x_units`, (d,), are the natural sizes of the inputs, by default their ranges. `start` is an earlier Emulator of
-    the same code, to refit quickly from.
+    `x_units`, (d,), are the natural sizes of the inputs, by default their ranges. `start` is an earlier Emulator of the
+    same code, to refit quickly from. `left_out`, (n, m), holds honest out-of-sample residuals at the runs, and
+    `caution`, (m,), the factor by which the standard deviations exceed the RMS error to expect.
     """
 
     def __init__(
-        self, X: Array, Y: Array, x_units: Array | None = None, seed: int | None = 0, start: "Emulator | None" = None
+        self, X: Array, Y: Array, x_units: Array | None = None, seed: int = 0, start: "Emulator | None" = None
     ) -> None:
-        self._node = Node(X, Y, np.ptp(X, axis=0) if x_units is None else x_units, seed)
-        self.tree: Any = 0
-        for column in range(1, X.shape[1]):
-            self.tree = (self.tree, column)
-        order = [np.lexsort([*X.T, block.sum(axis=1)]) for block in np.hsplit(Y, len(self._node.processes))]
-        residuals = [p.alpha / np.sum(np.linalg.inv(p.L) ** 2, axis=0)[:, None] for p in self._node.processes]
-        self.left_out = self._node.y_unit * np.hstack([r[o.argsort()] for r, o in zip(residuals, order, strict=True)])
+        table = merge_repeats(X, Y)
+        self._fit(table, x_units, seed, start)
+        self.left_out = Y - table.Y[table.inverse] + self.left_out[table.inverse]
+
+    @classmethod
+    def of_table(cls, table: Table, seed: int) -> "Emulator":
+        """From runs that are already merged. `left_out` then has a row per distinct point."""
+        emulator = cls.__new__(cls)
+        emulator._fit(table, None, seed, None)
+        return emulator
+
+    def _fit(self, table: Table, x_units: Array | None, seed: int, start: "Emulator | None") -> None:
+        self.seed = seed
+        self.x_low = table.X.min(axis=0)
+        spans = np.maximum(np.ptp(table.X, axis=0) * varies(table.X), 0 if x_units is None else x_units)
+        self.x_unit = np.where(spans > 0, spans, own_size(table.X))
+        deviations = np.sqrt(table.scatter / table.counts[:, None])
+        self.constant = ~varies(np.vstack([table.Y, table.Y + deviations]))
+        self.y_low = table.Y.min(axis=0)
+        self.y_unit = np.where(self.constant, own_size(table.Y), np.ptp(table.Y, axis=0) + deviations.max(axis=0))
+        y = (table.Y - self.y_low) / self.y_unit * ~self.constant
+        self.sample = Sample(
+            self.scale(table.X), y, table.counts, (deviations / self.y_unit) ** 2 * table.counts[:, None]
+        )
+
+        n, m = y.shape
+        if start is not None and (m <= MAX_VECTOR or start.is_recent(n, self.constant)):
+            fits = [(columns, Fit(self.sample.outputs(columns), seed, fit.choice)) for columns, fit, _ in start.parts]
+        elif m <= MAX_VECTOR:
+            fits = [(columns, Fit(self.sample.outputs(columns), seed)) for columns in np.arange(m)[:, None]]
+        else:
+            fits = share_kernels(self.sample, self.constant, seed)
+        self.parts = [Part(columns, fit, find_gaps(fit.process, self.sample.x)) for columns, fit in fits]
+        self.left_out = np.empty((n, m))
+        self.caution = np.empty(m)
+        for columns, fit in fits:
+            self.left_out[:, columns] = fit.left_out * self.y_unit[columns]
+            self.caution[columns] = fit.caution
+
+        # By Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2); by how much, nothing tells.
+        # But a constant column of a curve that varies, such as its initial value, is taken for one.
+        if m <= MAX_VECTOR or self.constant.all():
+            for columns, fit in fits:
+                fit.sigma[self.constant[columns]] = 1 / np.sqrt(n + 2)
+
+    def is_recent(self, n: int, constant: Array) -> bool:
+        return all(fit.choice.is_recent(n) for _, fit, _ in self.parts) and (constant == self.constant).all()
+
+    def scale(self, X: Array) -> Array:
+        return (X - self.x_low) / self.x_unit
+
+    def chunks(self, X: Array) -> list[slice]:
+        return list(chunks(len(X), 4 * len(self.sample.x)))
 
     def mean(self, X: Array) -> Array:
         """The predicted outputs, (n, m)."""
-        return self._node.predict(X)[0]
+        x = self.scale(X)
+        y = np.empty((len(X), len(self.y_low)))
+        for rows in self.chunks(X):
+            for columns, fit, _ in self.parts:
+                y[rows, columns] = fit.process.mean(x[rows])
+        return self.y_low + self.y_unit * y
 
     def jacobian(self, X: Array) -> Array:
         """The derivatives of the mean, (n, m, d)."""
-        return self._node.predict(X, with_jacobian=True)[2]
+        slopes = np.empty((len(X), len(self.y_low), len(self.x_low)))
+        for columns, fit, _ in self.parts:
+            slopes[:, columns] = fit.process.jacobian(self.scale(X))
+        return self.y_unit[:, None] * slopes / self.x_unit
 
-    def posterior(self, X: Array) -> tuple[Array, Array]:
+    def posterior(self, X: Array) -> Posterior:
         """The mean and the standard deviation of a new run about it, both (n, m)."""
-        return self._node.predict(X, with_std=True)[:2]
+        x = self.scale(X)
+        y, spread = np.empty((2, len(X), len(self.y_low)))
+        for rows in self.chunks(X):
+            for columns, fit, gaps in self.parts:
+                y[rows, columns], std = fit.posterior(x[rows])
+                for gap in gaps:
+                    std = np.hypot(std, gap.std(x[rows]))
+                spread[rows, columns] = std
+        return Posterior(self.y_low + self.y_unit * y, self.y_unit * spread)
+
+    def expected_error(self, X: Array) -> float:
+        """The RMS error to expect at these points, over the standard deviation there; the RMS of all outputs'."""
+        mean, std = self.posterior(X)
+        squares = np.mean((std / self.caution / self.y_unit) ** 2, axis=0)
+        variances = np.var((mean - self.y_low) / self.y_unit, axis=0) + squares
+        counted = ~self.constant | self.constant.all()
+        return float(np.sqrt(np.mean(squares[counted] / variances[counted])))
 
     def errors(self, X: Array) -> Array:
-        """One standard deviation of each of q independent errors, (n, m, q)."""
-        std = self.posterior(X)[1]
-        return std[:, :, None] * np.eye(std.shape[1])
+        """One standard deviation of each of q independent errors, (n, m, q), so that sums of outputs come out right."""
+        return self.posterior(X).std[:, :, None] * self._mixing[0]
 
     def covariances(self, A: Array, B: Array) -> list[tuple[slice, Array, Array, float]]:
-        """Per kernel: the errors that share it, their covariance (a, b), their variance (a,) and their noise."""
+        """For each kernel: which of the q errors it describes, and in one unit, three things about any of them.
+
+        These are its covariance between A and B, (a, b), its variance at A, (a,), and the noise that both leave out.
+        """
         terms = []
-        for i, process in enumerate(self._node.processes):
-            za, zb = (embed(self._node.scale(X), process.theta)[0] for X in (A, B))
-            (va, ta), (vb, tb) = (process.explain(process.correlate(z)[0]) for z in (za, zb))
-            covariance = process.kernel(cdist(za, zb, "sqeuclidean"))[0] - va @ vb.T + np.outer(ta, tb)
-            variance = np.maximum(1 - np.sum(va**2, axis=1) + ta**2, 0)
-            terms.append((slice(i, i + process.alpha.shape[1]), covariance, variance, process.nugget))
+        for which, (_, fit, _) in zip(self._mixing[1], self.parts, strict=True):
+            covariance, variance = fit.process.covariance(self.scale(A), self.scale(B))
+            terms.append((which, covariance, variance, fit.process.factor.noise + fit.process.factor.jitter))
         return terms
+
+    @cached_property
+    def _mixing(self) -> tuple[Array, list[slice]]:
+        """How much of each independent error an output has, (m, q) with rows of length 1, and each kernel's errors.
+
+        The outputs' errors are correlated as their leave-one-out misses are. Each kernel in turn adds the principal
+        directions of its misses that the earlier kernels leave: a Cholesky factorisation by blocks.
+        """
+        n, m = self.sample.y.shape
+        misses = np.empty((n, m))
+        for columns, fit, _ in self.parts:
+            misses[:, columns] = fit.misses / (np.linalg.norm(fit.misses, axis=0) + TINY)
+        blocks = []
+        which = []
+        for columns, _, _ in self.parts:
+            directions, sizes, _ = np.linalg.svd(misses[:, columns], full_matrices=False)
+            directions = directions[:, :MAX_ERRORS] * (sizes[:MAX_ERRORS] > NEGLIGIBLE)
+            block = misses.T @ directions
+            misses -= directions @ block.T
+            block[columns, 0] += np.sqrt(TINY)  # an output with no misses still has an error
+            first = which[-1].stop if which else 0
+            which.append(slice(first, first + block.shape[1]))
+            blocks.append(block)
+        mixing = np.hstack(blocks)
+        return mixing / np.linalg.norm(mixing, axis=1, keepdims=True), which
+
+    @cached_property
+    def tree(self) -> Nested:
+        """The inputs as nested pairs, joined in the order of their interactions in the hardest output."""
+        if len(self.x_low) == 1:
+            return 0
+        columns, fit, _ = max(self.parts, key=lambda part: rms(part.fit.left_out))
+        model = fit.process.model
+        if isinstance(model.kernel, Tree):
+            return model.kernel.nested
+        return find_tree(model, sketch(self.sample.outputs(columns)), self.seed).nested
+
+    def __repr__(self) -> str:
+        kernels = sorted({type(fit.process.model.kernel).__name__.lower() for _, fit, _ in self.parts})
+        return f"{len(self.sample.x)} runs, {' and '.join(kernels)} kernel"
+
+
+def own_size(values: Array) -> Array:
+    """The unit of a column that never varied."""
+    sizes = np.abs(values).max(axis=0)
+    return np.where(sizes > 0, sizes, 1)
+
+
+def share_kernels(sample: Sample, constant: Array, seed: int) -> list[tuple[Indices, Fit]]:
+    """A few kernels for many outputs.
+
+    The outputs that are predicted worst decide a shared kernel. So they keep it, and the others get one of their own.
+    """
+    fits = []
+    columns = np.arange(len(constant))
+    while True:
+        fit = Fit(sample.outputs(columns), seed)
+        errors = rms(fit.left_out, axis=0)
+        worst = constant[columns]
+        if not worst.all():
+            worst = worst | (errors * ALIKE >= np.sqrt(errors.max() * np.median(errors[~worst])))
+        if worst.all() or len(fits) + 1 == MAX_KERNELS:
+            return [*fits, (columns, fit)]
+        fits.append((columns[worst], Fit(sample.outputs(columns[worst]), seed, fit.choice)))
+        columns = columns[~worst]

@@ -1,62 +1,63 @@
-"""GP."""
+"""GP, the estimator for a table of runs of a smooth code."""
 
-from typing import Self
+import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uq_surrogates.kriging.emulator import Node, in_chunks
-from uq_surrogates.kriging.process import (
-    MIN_RUNS,
-    Array,
-    Posterior,
-    _check_size,
-    _columns,
-    _merge,
-    _read_numbers,
-    _read_points,
-)
+from uq_surrogates.answers.surface import Outlook
+from uq_surrogates.coverage import new_points
+from uq_surrogates.estimator import Estimator
+from uq_surrogates.inputs import GivenInputs, Inputs
+from uq_surrogates.kriging.emulator import MAX_FEATURES, MAX_RUNS, Emulator, Posterior
+from uq_surrogates.kriging.kernels import Nested
+from uq_surrogates.repeats import Table
+from uq_surrogates.tables import Array, chunks
+
+N_POINTS = 1024  # over which `error_` is averaged
 
 
-class GP:
-    """Gaussian process regression with nothing to tune: the slides' blind-box baseline.
+class GP(Estimator):
+    """Gaussian process regression with nothing to tune.
 
-    The kernel, a length per input, the noise and the width of the error bars all come from the data.
-    The seed picks the runs on which the search for them begins.
+    The kernel and its tree, a length and a roughness per input, the noise and the width of the error bars all come from
+    the runs. A fit takes time n³ and memory n².
+
+    `inputs` are the inputs' laws, over which `error_` and the statistics are taken. `seed` fixes the points at which
+    they, and the interactions between inputs, are measured.
+
+    After `fit`, `error_` is the RMS error to expect on new points, noise included, over the standard deviation.
     """
 
-    def __init__(self, seed: int | None = 0) -> None:
+    MAX_INPUTS = MAX_FEATURES
+
+    def __init__(self, inputs: GivenInputs | None = None, seed: int | None = 0) -> None:
+        self.inputs = inputs
         self.seed = seed
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """X is (n, d) or (n,); y is (n,) or (n, m). Takes time n³ and memory n²."""
-        names = list(X.columns) if hasattr(X, "columns") else None
-        X, y = _read_numbers(X, "X"), _read_numbers(y, "y")
-        X = _read_points(X, X.shape[1] if X.ndim > 1 else 1, None)
-        if len(y) != len(X) or y.ndim > 2 or 0 in y.shape[1:]:
-            raise ValueError(f"y has shape {y.shape}, not ({len(X)},) or ({len(X)}, m): give a row per row of X")
-        _check_size("X", *X.shape)
-        if (distinct := len(np.unique(X, axis=0))) < MIN_RUNS:
-            raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
-        X, y = _merge(None, (X, y))  # an exact repeat adds nothing
-        self.node_ = Node(X, _columns(y), np.ptp(X, axis=0), self.seed)
-        self._names, self._shape = names, y.shape[1:]
-        return self
+    def _fit(self, table: Table, inputs: Inputs | None, seed: int) -> None:
+        if len(table.X) > MAX_RUNS:
+            raise ValueError(f"X has {len(table.X)} runs, but an exact GP holds at most {MAX_RUNS}: use a subset")
+        emulator = Emulator.of_table(table, seed)
+        self.error_ = emulator.expected_error(new_points(table.X, inputs, seed, N_POINTS))
+        self._emulator = emulator
 
-    def predict(self, X: ArrayLike) -> Array:
-        """The mean, (n,) or (n, m) as y was."""
-        return self._evaluate(X, with_std=False)[0]
+    def _mean(self, X: Array) -> Array:
+        return self._emulator.mean(X)
+
+    def _outlook(self, X: Array) -> Outlook:
+        return Outlook.normal(*self._emulator.posterior(X))
 
     def posterior(self, X: ArrayLike) -> Posterior:
-        """The mean, and the standard deviation of a new run about it, noise included."""
-        return Posterior(*self._evaluate(X, with_std=True))
+        """The mean, and the standard deviation of a new run about it, noise included. Both are shaped as y was."""
+        X = self._read(X)
+        mean, std = self._emulator.posterior(X)
+        return Posterior(mean.reshape(len(X), *self._shape), std.reshape(len(X), *self._shape))
 
-    def _evaluate(self, X: ArrayLike, with_std: bool) -> list[Array]:
-        if not hasattr(self, "node_"):
-            raise ValueError("the model is not fitted: call fit first")
-        X = _read_points(X, len(self.node_.x_low), self._names)
-        width = len(self.node_.processes[0].z) + len(self.node_.y_low)
-        return in_chunks(lambda rows: self.node_.predict(rows, with_std)[: 1 + with_std], X, width, self._shape)
+    @property
+    def tree_(self) -> Nested:
+        """The columns of X as nested pairs, those that interact most innermost: the form that `TBCF.fit` takes."""
+        return self._emulator.tree
 
     def __repr__(self) -> str:
-        return f"GP({self.node_})" if hasattr(self, "node_") else f"GP(seed={self.seed})"
+        return f"GP({self._emulator})" if hasattr(self, "_emulator") else f"GP(seed={self.seed})"

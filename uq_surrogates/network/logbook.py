@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nested_gp import Code
-from uq_surrogates.kriging.process import MAX_RUNS, MIN_RUNS
+from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS
 from uq_surrogates.network.wiring import Wiring, leading_to, read_target
 from uq_surrogates.runs import Runs, Shape, exact_keys, read_results
 from uq_surrogates.tables import Array, Mask, read_numbers

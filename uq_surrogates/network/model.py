@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from nested_gp import Code, Pick
 from uq_surrogates.answers import probability, statistics
 from uq_surrogates.inputs import read_inputs
-from uq_surrogates.kriging.process import MAX_RUNS, MIN_RUNS, Posterior
+from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS, Posterior
 from uq_surrogates.network import designs
 from uq_surrogates.network.fitted import Fitted
 from uq_surrogates.network.logbook import Arguments, CodeRuns, Logbook

@@ -11,8 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from nested_gp import Code, GaussianProcess
-from uq_surrogates.kriging.emulator import Emulator
-from uq_surrogates.kriging.process import MAX_FEATURES, MIN_RUNS
+from uq_surrogates.kriging.emulator import MAX_FEATURES, MIN_RUNS, Emulator
 from uq_surrogates.network.logbook import evaluate, finite_rows, split
 from uq_surrogates.runs import Shape
 from uq_surrogates.tables import Array, varies

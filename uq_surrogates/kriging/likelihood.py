@@ -1,0 +1,81 @@
+"""The restricted likelihood of a process's hyperparameters, with its first and second derivatives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from uq_surrogates.kriging.bends import bend, by_amount, nonzero
+from uq_surrogates.kriging.process import TINY, Factor, Model, Sample, lower_strips, product
+from uq_surrogates.tables import Array
+
+
+class Loss(NamedTuple):
+    value: float
+    gradient: Array
+    hessian: Array
+
+
+def sweep(model: Model, x: Array, z: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
+    """tr(P dG), (p,), and dG `vectors`, (p, n, k), for the derivative dG of the runs' variogram by each hyperparameter.
+
+    These are the lengths, the bends of x and the kernel's settings. P is the lower half of a symmetric matrix. No dG is
+    ever held whole, so the memory does not grow with their number.
+    """
+    d, n = z.shape
+    dz_da = by_amount(x, model.x_bends).T / np.exp(model.log_lengths)[:, None]
+    moves = np.stack([-z, dz_da])  # of the points, by a log length and by a bend
+    p = 2 * d + len(model.settings)
+    traces = np.zeros(p)
+    products = np.zeros((p, n, vectors.shape[1]))
+    for rows, columns in lower_strips(n, d):
+        slopes = model.kernel.slopes(z[:, rows], z[:, columns], model.settings)
+        by_move = moves[:, :, rows, None] - moves[:, :, None, columns]
+        by_move *= slopes.by_point
+        for which, dG in (slice(2 * d), by_move.reshape(-1, *slopes.g.shape)), (slice(2 * d, p), slopes.by_setting):
+            traces[which] += 2 * np.einsum("pab,ab->p", dG, np.ascontiguousarray(P[rows, columns]))
+            products[which, rows] += dG @ vectors[columns]
+            products[which, : rows.start] += (vectors[rows].T @ dG[:, :, : rows.start]).transpose(0, 2, 1)
+    return traces, products
+
+
+def restricted_likelihood(model: Model, sample: Sample) -> Loss:
+    """Minus the log likelihood of N runs at n points, with f's mean and variance eliminated.
+
+        loss = ((N - 1) log q + log|K| + (N - n) log noise) / 2 - Σ log bend'(y),   q = fᵀ P f + scatter / noise
+
+    The Hessian is the average information, which needs only the vectors dK P f, and so costs little beyond the gradient.
+    """
+    n = len(sample.x)
+    freedom = sample.counts.sum() - 1
+    repeats = freedom + 1 - n
+    z = model.embed(sample.x)[0]
+    factor = Factor(model, z, sample.counts)
+    f, df_dy = bend(sample.y, model.y_bend)
+    white = factor.whiten(f)
+    residuals = np.append(white, np.sqrt(sample.scatter.sum() / factor.noise))
+    q = np.sum(residuals**2) + TINY
+    log_determinant = 2 * np.log(factor.L.diagonal()).sum() - np.log(n * factor.scale) + repeats * np.log(factor.noise)
+    value = freedom * (np.log(q) / 2 - np.log(df_dy).mean()) + log_determinant / 2
+
+    # For each hyperparameter: the derivative of the log determinant, and dK P f.
+    alpha = factor.weigh(white)
+    P = factor.precision()
+    traces, products = sweep(model, sample.x, z, P, np.column_stack([alpha, np.ones(n)]))
+    growth = products[:, :, -1].mean(axis=1) / (n * factor.scale)  # of the log scale, and so of the log nugget
+    noise = factor.noise / sample.counts
+    by_kernel = growth * (P.diagonal() @ factor.nugget + repeats) - traces
+    by_determinant = np.append(by_kernel, [P.diagonal() @ noise + repeats, 0])
+    df_da = by_amount(sample.y, model.y_bend)
+    pushes = growth[:, None, None] * (factor.nugget[:, None] * alpha) - products[:, :, :-1]
+    pushes = np.concatenate([pushes, [noise[:, None] * alpha, -2 * df_da]])
+
+    # Whitened, those become `changes`, whose products with the residuals are the derivatives of -q.
+    changes = factor.whiten(pushes.transpose(1, 2, 0).reshape(n, -1)).reshape(-1, len(pushes))
+    changes = np.vstack([changes, residuals[-1] * np.append(growth, [1, 0])]) / np.sqrt(q)
+    direction = residuals / np.sqrt(q)
+    along = product(direction[None], changes)[0]
+    gradient = (by_determinant - freedom * along) / 2
+    a = nonzero(model.y_bend)
+    gradient[-1] += freedom * (np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a))
+    changes -= direction[:, None] * along
+    return Loss(value, gradient, freedom / 2 * product(changes.T, changes))

@@ -1,0 +1,124 @@
+"""The choice of a model: a radial kernel or one on a tree, with or without bends."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.cluster.hierarchy import linkage
+from scipy.spatial.distance import squareform
+
+from uq_surrogates.kriging.bends import bend, unbend
+from uq_surrogates.kriging.kernels import Radial, Tree
+from uq_surrogates.kriging.optimiser import Estimate, log_diagonal, optimise
+from uq_surrogates.kriging.process import TINY, Factor, Model, Process, Sample
+from uq_surrogates.tables import Array
+
+FIRST_LOG_LENGTH = -1  # from the log diagonal of the runs' box
+FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
+RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
+UNEXPLAINED = 0.5  # a fit with this much error, over the standard deviation, may have taken ripples for noise
+FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
+CLEAR_LEAD = 0.25  # in score per run: no later step makes up for it
+COMPLEXITY_WEIGHT = 0.7
+ERROR_WEIGHT = 0.5
+N_PROBES = 32  # pairs of runs at which interactions are measured
+
+
+class Candidate(NamedTuple):
+    estimate: Estimate
+    error: float  # leave-one-out, over the standard deviation
+    score: float  # the lower the better
+
+
+def best(candidates: list[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.score)
+
+
+def residuals_of_y(model: Model, y: Array, residuals: Array) -> Array:
+    """Residuals of f at the runs, as residuals of y."""
+    return y - unbend(bend(y, model.y_bend).value - residuals, model.y_bend).value
+
+
+def trial(sample: Sample, start: Estimate) -> Candidate:
+    """Optimise, and score by the evidence and the leave-one-out error together.
+
+    The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. The error alone is too
+    erratic on few runs, and blind to the number of hyperparameters.
+    """
+    estimate = optimise(sample, start)
+    residuals = residuals_of_y(estimate.model, sample.y, Process(estimate.model, sample).left_out()[0])
+    error = np.sqrt((residuals.var(axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
+    score = estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity + ERROR_WEIGHT * len(sample.x) * np.log(error)
+    return Candidate(estimate, error, score)
+
+
+def radial_start(d: int, log_length: float, log_roughness: float = 0) -> Estimate:
+    theta = np.r_[np.full(d, log_length), np.zeros(d), log_roughness, FIRST_LOG_NOISE, 0]
+    return Estimate(Model(Radial(), theta, d), bent=False)
+
+
+def tree_start(estimate: Estimate, tree: Tree) -> Estimate:
+    """The same lengths, bends, roughnesses and noise on a tree, every node of which is half sum and half product."""
+    _, theta, d = estimate.model
+    roughnesses = np.broadcast_to(estimate.model.settings[:d], d)
+    theta = np.r_[theta[: 2 * d], roughnesses, np.zeros(2 * d - 2), theta[-2:]]
+    return Estimate(Model(tree, theta, d), estimate.bent)
+
+
+def with_faint_noise(sample: Sample, estimate: Estimate) -> Estimate:
+    """A start for other runs than the estimate's own. A noise that has fallen to 0 has no gradient to come back by."""
+    model = estimate.model
+    factor = Factor(model, model.embed(sample.x)[0], sample.counts)
+    theta = model.theta.copy()
+    theta[-2] = max(theta[-2], np.log(FAINT_NOISE / factor.precision().diagonal().max() / factor.scale))
+    return Estimate(model._replace(theta=theta), estimate.bent)
+
+
+def find_tree(model: Model, sample: Sample, seed: int) -> Tree:
+    """Join first the inputs that interact most in the model's mean, by average linkage.
+
+    Inputs i and j interact as far as moving either one changes the slope along the other, relative to both slopes.
+    """
+    n, d = sample.x.shape
+    unbent = model._replace(theta=np.append(model.theta[:-1], 0))
+    process = Process(unbent, sample._replace(y=bend(sample.y, model.y_bend).value))  # its mean is f, not y
+    here, there = sample.x[np.random.default_rng(seed).integers(n, size=(2, N_PROBES))]
+    slopes = process.jacobian(here)
+    moved = np.where(np.eye(d, dtype=bool)[:, None], there, here)  # (d, probes, d): one input at a time
+    changes = process.jacobian(moved.reshape(-1, d)).reshape(d, *slopes.shape) - slopes
+    relative = np.sqrt(np.mean(changes**2, axis=(1, 2)) / (np.mean(slopes**2, axis=(0, 1)) + TINY))
+    interactions = squareform(relative * relative.T, checks=False)
+    return Tree(linkage(interactions.max() - interactions, "average")[:, :2].astype(int))
+
+
+def search(sample: Sample, seed: int) -> list[Candidate]:
+    """The best radial model, and with several inputs the best on a tree. Each step starts from an earlier one."""
+    n, d = sample.x.shape
+    straight = trial(sample, radial_start(d, log_diagonal(sample.x) + FIRST_LOG_LENGTH))
+    bent = trial(sample, straight.estimate._replace(bent=True))
+    radial = best([straight, bent])
+    if d == 1:
+        return [radial]
+
+    # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
+    source = bent if bent.score < straight.score - CLEAR_LEAD * n else straight
+    first = find_tree(source.estimate.model, sample, seed)
+    tree = trial(sample, tree_start(source.estimate, first))
+    if tree.score < source.score:  # a better mean shows the interactions better
+        second = find_tree(tree.estimate.model, sample, seed)
+        if second.groups != first.groups:
+            tree = best([tree, trial(sample, tree_start(tree.estimate, second))])
+    if not tree.estimate.bent:
+        tree = best([tree, trial(sample, tree.estimate._replace(bent=True))])
+    return [radial, tree]
+
+
+def choose(sample: Sample, n_search: int, seed: int) -> Estimate:
+    """The best model of the sample. The search sees its first n_search runs, and the winners are then fitted to all."""
+    n, d = sample.x.shape
+    candidates = search(sample.take(slice(n_search)), seed)
+    if n_search < n:
+        close = [each for each in candidates if each.score < best(candidates).score + CLEAR_LEAD * n_search]
+        candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in close]
+    if best(candidates).error > UNEXPLAINED:
+        candidates.append(trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, -1)))
+    return best(candidates).estimate
