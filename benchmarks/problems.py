@@ -84,13 +84,8 @@ def regime(x: Array) -> Array:
 
 IRREGULAR = [
     Case(shock, 1, 100),
-    Case(lens, 2, 500),
-    Case(sectors, 2, 500),
-    Case(petals, 2, 500),
-    Case(deadband, 2, 500),
-    Case(front, 2, 500),
-    Case(buckling, 3, 500),
-    Case(worst_mode, 3, 500),
+    *(Case(function, 2, 500) for function in (lens, sectors, petals, deadband, front)),
+    *(Case(function, 3, 500) for function in (buckling, worst_mode)),
     Case(wedge, 4, 800),
     Case(smooth, 5, 400),
     Case(slip, 7, 800),
