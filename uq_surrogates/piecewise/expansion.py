@@ -12,16 +12,28 @@ import math
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import optimize, spatial
+from scipy import spatial
 from scipy.linalg import blas, lapack
 
 from meacd import Array, Indices, Mask, products
+from uq_surrogates.piecewise.decay import admit, first_decay, likeliest_decay, likeliest_terms, penalties
 
 MIN_RADIUS = 0.01  # of a box, so that an input that barely varies in an element is not magnified
 JITTER = 1e-13  # the least penalty per run, which keeps the normal equations positive definite
-MAX_LOG_PENALTY = 60  # far beyond what silences a term, and far from overflow
+LEAST_NOISE = 1e-24  # keeps the logarithm of an exact fit's noise finite
+LEAST_SLACK = 1e-12  # likewise the residual of a run that no other can predict
 EXACT = 1e-18  # a mean squared error that is only rounding
-WORTHWHILE = 0.95  # more terms must cut the error to this share
+FIRST_TERMS = 30  # of the first fit, or if that is more ...
+FIRST_TERMS_PER_INPUT = 3  # ... these for each input, which tell the inputs that matter
+TERMS_PER_RUN = 3  # the penalty lets a polynomial have more terms than runs; beyond this they add nothing
+PROMISE = 0.05  # new terms are tried if their prior variances sum to this share of the noise ...
+WORTHWHILE = 0.95  # ... and growth goes on if they cut the error to this share
+SCREEN_DEGREE = 3  # in each input, of the terms that are matched against the residual
+SCREEN_TERMS = 5  # the most that one screening adds
+SCREEN_MARGIN = 4  # in χ², beyond the largest that is to be expected by chance
+AUDIBLE = 0.04  # a penalty per run under which the runs, not the prior, set a coefficient
+LEVEL_GAP = 1e-4  # values closer than this, and than ...
+LEVEL_SHARE = 1e-3  # ... this share of their column's widest gap, are one level
 
 
 class Basis(NamedTuple):
@@ -56,7 +68,7 @@ class Expansion(NamedTuple):
     coefficients: Array  # (M, m)
     root: Array  # (M, M), lower triangular
     noise: float  # the variance that the terms leave unexplained, summed over the outputs
-    decay: Array  # a weight for each of `traits`
+    decay: Array  # see decay.py
     penalty: Array  # (M,): the λ of each term
     squares: Array  # (n,): each run's squared leave-one-out residual, summed over the outputs
     slack: Array  # (n,): one minus each run's leverage
@@ -104,62 +116,63 @@ def leverage(A: Array, root: Array) -> Array:
     return np.einsum("ij,ij->i", Z, Z)
 
 
-def traits(k: Indices) -> Array:
-    """What can make a term unlikely, (M, d + 3): being one, each degree, the total degree, and coupling inputs."""
-    total = np.log(np.maximum(k.sum(1), 1))
-    coupling = np.maximum((k > 0).sum(1) - 1, 0)
-    return np.column_stack([np.ones(len(k)), k, total, coupling])
-
-
-def likeliest_terms(decay: Array, degrees: Indices, M: int) -> Indices:
-    """The M least penalised terms within each input's degree, the constant first."""
-    d = len(degrees)
-    k = np.zeros((1, d), np.intp)
-    for unit, degree in zip(np.eye(d, dtype=np.intp), degrees, strict=True):
-        k = (k[:, None] + np.outer(np.arange(degree + 1), unit)).reshape(-1, d)
-        k = k[np.argsort(traits(k) @ (decay + 1e-3), kind="stable")[:M]]
-    return k
-
-
 def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
-    """Least squares with the penalty Σ λ_j c_j², where log λ = traits @ decay and the decay makes f likeliest."""
-    N, d = x.shape
+    """Least squares with the penalty Σ λ_j c_j², under the decay that makes f likeliest. The constant is free."""
+    N = len(x)
     A = basis(x)
-    T = traits(basis.k)[1:]
     gram = blas.dsyrk(1, A, trans=1, lower=1)
     moment = blas.dgemm(1, A, f, trans_a=1)
-    prior = 1e-3 * np.eye(d + 3) + np.diag([0, *[0.3] * d, 0.1, 0.1])  # of the decay: weak, and inputs are alike
-    prior[1:-2, 1:-2] -= 0.3 / d
 
-    def solve(decay: Array) -> tuple[Array, Array, Array, float]:
-        penalty = np.zeros(len(gram))  # the constant is free
-        penalty[1:] = np.exp(np.minimum(T @ decay, MAX_LOG_PENALTY))
-        factor = lapack.dpotrf(gram + np.diag(penalty + JITTER * N), lower=1)[0]
+    def solve(lam: Array) -> tuple[Array, Array, float]:
+        penalty = np.append(0, lam + JITTER * N)
+        factor = lapack.dpotrf(gram + np.diag(penalty), lower=1)[0]
         c = lapack.dpotrs(factor, moment, lower=1)[0]
-        misfit = ((f - blas.dgemm(1, A, c)) ** 2).sum() + ((penalty[1:] + JITTER * N) @ c[1:] ** 2).sum()
-        return penalty, lapack.dtrtri(factor, lower=1)[0], c, misfit / max(N - 1, 1) + 1e-24
+        misfit = ((f - blas.dgemm(1, A, c)) ** 2).sum() + penalty @ (c**2).sum(1)
+        return lapack.dtrtri(factor, lower=1)[0], c, misfit / max(N - 1, 1) + LEAST_NOISE
 
-    def deviance(decay: Array) -> tuple[float, Array]:
-        """-2 log of the likelihood with the coefficients integrated out, and its gradient."""
-        penalty, root, c, noise = solve(decay)
-        value = (N - 1) * math.log(noise) - 2 * np.log(root.diagonal()).sum() - np.log(penalty[1:]).sum()
-        slope = penalty * ((c**2).sum(1) / noise + (root**2).sum(0)) - 1
-        return value + decay @ prior @ decay, slope[1:] @ T + 2 * prior @ decay
+    def deviance(lam: Array) -> tuple[float, Array]:
+        """-2 log of the likelihood with the coefficients integrated out, and its gradient in log λ."""
+        root, c, noise = solve(lam)
+        value = (N - 1) * math.log(noise) - 2 * np.log(root.diagonal()).sum() - np.log(lam).sum()
+        expected_square = (c**2).sum(1) / noise + np.einsum("ij,ij->j", root, root)
+        return value, lam * expected_square[1:] - 1
 
-    bounds = [(-50, 32), *[(0.5, 30)] * d, (0, 30), (0, 30)]
-    options = {"gtol": 1, "ftol": 2.2e-5}
-    decay = optimize.minimize(deviance, decay, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
-    penalty, root, c, noise = solve(decay)
-    slack = np.maximum(1 - leverage(A, root), 1e-12)
+    if len(basis.k) > 1:
+        decay = likeliest_decay(deviance, basis.k[1:], decay)
+    lam = penalties(basis.k[1:], decay)
+    root, c, noise = solve(lam)
+    slack = np.maximum(1 - leverage(A, root), LEAST_SLACK)
     squares = ((f - blas.dgemm(1, A, c)) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
-    return Expansion(basis, c, root, noise, decay, penalty, squares, slack, (f.min(0), f.max(0)))
+    return Expansion(basis, c, root, noise, decay, np.append(0, lam), squares, slack, (f.min(0), f.max(0)))
+
+
+def missing_terms(fit: Expansion, x: Array, f: Array) -> Indices:
+    """The few terms in one or two inputs that match the residual far better than chance allows.
+
+    The decay cannot lead to them: a product of two inputs need not show in the effect of either.
+    """
+    d = x.shape[1]
+    residual = f - blas.dgemm(1, fit.basis(x), fit.coefficients)
+    residual = residual[:, [np.argmax((residual**2).sum(0))]]
+    factors = np.vstack([np.zeros(d, np.intp), *(n * np.eye(d, dtype=np.intp) for n in range(1, SCREEN_DEGREE + 1))])
+    Z = fit.basis._replace(k=factors)(x)
+    by_chance = blas.dgemm(1, Z**2, Z**2, trans_a=1) * (residual**2).mean() + LEAST_NOISE
+    score = blas.dgemm(1, Z * residual, Z, trans_a=1) ** 2 / by_chance  # χ² of each product of two factors
+    score = np.triu(score * (factors @ factors.T == 0), 1)
+    a, b = np.unravel_index(np.argsort(-score, axis=None)[:SCREEN_TERMS], score.shape)
+    clear = score[a, b] > 2 * math.log(score.size) + SCREEN_MARGIN
+    return factors[a[clear]] + factors[b[clear]]
+
+
+def is_among(k: Indices, others: Indices) -> Mask:
+    return spatial.distance.cdist(k, others).min(1) == 0
 
 
 def levels(x: Array) -> Indices:
     """Each coordinate's rank among its column's distinct values. Those of a grid may be a little unsteady."""
     order = np.argsort(x, axis=0)
     gaps = np.diff(np.take_along_axis(x, order, 0), axis=0)
-    distinct = gaps > np.minimum(1e-3 * gaps.max(0, initial=0), 1e-4) + 1e-12
+    distinct = gaps > np.minimum(LEVEL_SHARE * gaps.max(0, initial=0), LEVEL_GAP) + LEAST_SLACK
     ranks = np.zeros_like(order)
     np.put_along_axis(ranks, order[1:], distinct.cumsum(0), 0)
     return ranks
@@ -172,18 +185,25 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
     """
     N, d = x.shape
     degrees = np.minimum(degree, levels(x).max(0))  # a grid with four levels fixes a cubic at most
-    most = min(max_terms, 3 * N) if np.ptp(f, axis=0).max() > 1e-12 else 1
-    decay = like.decay if like else np.r_[-8, np.full(d, 2), 0, 0]
-    k = likeliest_terms(decay, degrees, min(10 * d + 10, most))
-    if like and most > 1:  # keep its terms: the decay of an exact fit does not tell which they were
-        k = np.unique(np.vstack([k, like.basis.k[(like.basis.k <= degrees).all(1)]]), axis=0)
-    best = ridge(Basis.around(x, k), x, f, decay)
+    most = min(max_terms, TERMS_PER_RUN * N) if np.ptp(f, axis=0).max() ** 2 > LEAST_NOISE else 1
+    decay = like.decay if like else first_decay(d)
+
+    def terms(M: int, extra: Indices) -> Basis:
+        k = likeliest_terms(decay, degrees, min(M, most))
+        extra = extra[(extra <= degrees).all(1) & ~is_among(extra, k)]
+        return Basis.around(x, np.vstack([k, extra]) if most > 1 else k)
+
+    inherited = like.basis.k if like else np.empty((0, d), np.intp)  # an exact fit's decay does not tell its terms
+    best = ridge(terms(max(FIRST_TERMS, FIRST_TERMS_PER_INPUT * d + 1), inherited), x, f, decay)
     while best.squares.mean() > EXACT:
-        k = likeliest_terms(best.decay, degrees, min(2 * len(best.coefficients), most))
-        new = spatial.distance.cdist(k, best.basis.k).min(1) > 0
-        if not (traits(k[new]) @ best.decay < math.log(N / 10)).any():  # the penalty would silence every new term
+        missing = missing_terms(best, x, f)
+        missing = missing[~is_among(missing, best.basis.k)]
+        decay = admit(best.decay, missing, AUDIBLE * N) if len(missing) else best.decay
+        basis = terms(2 * len(best.basis.k), missing)
+        new = basis.k[~is_among(basis.k, best.basis.k)]
+        if (1 / penalties(new, decay)).sum() < PROMISE:
             break
-        fit = ridge(best.basis._replace(k=k), x, f, best.decay)
+        fit = ridge(basis, x, f, decay)
         if fit.squares.mean() > WORTHWHILE * best.squares.mean():
             return min(best, fit, key=lambda each: each.squares.mean())
         best = fit
