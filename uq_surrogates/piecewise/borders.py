@@ -14,7 +14,8 @@ import numpy as np
 from scipy import special
 
 from meacd import Array, Indices, Mask, multi_indices
-from uq_surrogates.piecewise.expansion import Basis, likeliest_terms
+from uq_surrogates.piecewise.decay import likeliest_terms, plain_decay
+from uq_surrogates.piecewise.expansion import Basis
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
 MAX_TERMS = 130  # of a face: a round costs their square for every run
@@ -201,7 +202,7 @@ def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
     No term is dropped: a slight bend is spread over many, none of which is significant alone.
     """
     d = len(used)
-    decay = np.r_[0, np.where(used, 1, IDLE), 0, 0]
+    decay = plain_decay(np.where(used, 1, IDLE))
     k = likeliest_terms(decay, np.full(d, MAX_DEGREE), MAX_TERMS)
     k = np.unique(np.vstack([multi_indices(1, d), k[k.sum(1) <= MAX_DEGREE]]), axis=0)
     degree = k.sum(1, keepdims=True)

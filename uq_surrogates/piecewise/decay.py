@@ -9,6 +9,7 @@ w_ii where it does not depend on it, and w_ij where inputs i and j do not intera
 is likelier than its factors.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -43,8 +44,13 @@ def penalties(k: Indices, decay: Array) -> Array:
     return np.exp(np.minimum((traits(k) * decay).sum(1), MAX_LOG_PENALTY))
 
 
+def plain_decay(rates: Array, shared: tuple[int, int, int] = (0, 0, 0)) -> Array:
+    """The decay with these r_i and (a, b, c), and no w."""
+    return np.r_[shared, rates, np.zeros(math.comb(len(rates) + 1, 2))]
+
+
 def first_decay(d: int) -> Array:
-    return np.r_[START, np.full(d, START_RATE), np.zeros(d * (d + 1) // 2)]
+    return plain_decay(np.full(d, START_RATE), START)
 
 
 def admit(decay: Array, k: Indices, penalty: float) -> Array:
