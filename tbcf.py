@@ -11,13 +11,14 @@ reduce each Ĥ_α to the principal subspace U_α that y needs. The surrogate ŷ 
     >>> from scipy import stats
     >>> from tbcf import fit_tbcf
     >>> def y(x):
-    ...     return np.sin(x.sum(axis=1))
+    ...     return np.sin(x.sum(axis=1))  # of rank 2: sin(a + b) is a sum of two products
     >>> y_hat = fit_tbcf(y, [stats.uniform(-1, 2)] * 5, tree=((0, (1, 2)), (3, 4)), rank=2, degree=10)
     >>> x = np.full((1, 5), 0.3)
     >>> bool(abs(y_hat(x) - y(x))[0] < 1e-8)
     True
 
-This file needs only NumPy and SciPy. `TBCF`, which finds the tree, ranks and degrees itself, also needs the package.
+Nothing here estimates the error, so test ŷ on fresh runs. This file needs only NumPy and SciPy; `TBCF`, which finds
+the tree, ranks and degrees and validates them, also needs the package.
 """
 
 import importlib.util
@@ -34,7 +35,7 @@ Mask = NDArray[np.bool_]
 Function = Callable[[Array], Array]
 
 TINY = 1e-300  # added where a zero would be divided by, or have its logarithm taken
-SCORES = np.linspace(-5.5, 5.5, 705)  # a law is cut at 5.5σ: further out, simulators meet radii below zero
+SCORES = np.linspace(-5.5, 5.5, 705)  # normal scores Φ⁻¹(F(x)), cut so that no run falls absurdly far into a tail
 
 
 class Space(NamedTuple):
@@ -67,7 +68,7 @@ class Polynomials(NamedTuple):
     def __call__(self, x: Array) -> Array:
         """Their (degree + 1, n) values at n values of the input."""
         p = np.ones((len(self.a) + 1, len(x)))
-        p[1:] = (x - self.a[:, None]) / self.b[:, None]
+        p[1:] = (x - self.a[:, None]) / self.b[:, None]  # the multipliers of p[k], all at once for speed
         for k in range(1, len(self.a)):
             p[k + 1] *= p[k]
             p[k + 1] -= self.b[k - 1] / self.b[k] * p[k - 1]
@@ -82,40 +83,45 @@ def orthonormal_polynomials(x: Array, mass: Array, degree: int) -> Polynomials:
     current = np.sqrt(mass / mass.sum())  # p[k] times √mass, so that a dot product is an integral
     for k in range(degree):
         a[k] = current @ (x * current)
-        following = (x - a[k]) * current - b[k - 1] * previous
+        following = (x - a[k]) * current - b[k - 1] * previous  # previous is 0 at k = 0
         b[k] = linalg.norm(following, check_finite=False)
         previous, current = current, following / b[k]
     return Polynomials(a, b)
 
 
 def leja_criterion(x: Array, mass: Array, points: Array) -> Array:
-    """At each x, log(mass × Π_p (x - points[p])²). It is greatest where the points see the least of a polynomial."""
+    """At each x, log(mass × Π_p (x - points[p])²): great where x is likely, and far from all the points."""
     distances = np.abs(x - points[:, None]) + TINY
     return np.log(mass) + 2 * np.log(distances).sum(axis=0)
 
 
 def add_leja_point(x: Array, mass: Array, points: Array) -> Array:
-    """The points and one more: our reading of "well-chosen" at a leaf."""
+    """The points and one more, by Leja's rule: our reading of "well-chosen" at a leaf."""
     return np.append(points, x[np.argmax(leja_criterion(x, mass, points))])
 
 
 def leaf_space(alpha: Mask, polynomials: Polynomials, points: Array) -> Space:
     """Ĥ_i: polynomials of the one input in α, to be fitted at the given (P,) values of it."""
-    return Space(alpha, lambda x: polynomials(x[:, alpha].ravel()), np.outer(points, alpha), [polynomials(points).T])
+    return Space(
+        alpha=alpha,
+        basis=lambda x: polynomials(x[:, alpha].ravel()),
+        points=np.outer(points, alpha),
+        factors=[polynomials(points).T],
+    )
 
 
 # The intermediary nodes' spaces Ĥ_α = ⊗ U_β, over the sons β of α
 
 
 def cross(alpha: Mask, rows: Array, columns: Array) -> Array:
-    """The points (x_α, x_{α^c}) that join each row's x_α to each column's x_{α^c}: (rows, columns, d)."""
+    """The points, (rows, columns, d), that join each row's x_α to each column's other inputs, x_{α^c}."""
     return np.where(alpha, rows[:, None], columns)
 
 
 def product_grid(masks: Sequence[Mask], points: Sequence[Array]) -> Array:
     """Every combination of one point from each group of inputs, in the order of the Kronecker product."""
     grid = points[-1]
-    for mask, rows in zip(masks[-2::-1], points[-2::-1], strict=True):
+    for mask, rows in zip(reversed(masks[:-1]), reversed(points[:-1]), strict=True):
         grid = cross(mask, rows, grid).reshape(-1, len(mask))
     return grid
 
@@ -143,22 +149,23 @@ def kron_dot(matrices: Sequence[Array], Z: Array) -> Array:
     """The Kronecker product of the matrices, which is never formed, times the matrix Z."""
     width = Z.shape[1]
     for matrix in matrices:
-        Z = (matrix @ Z.reshape(matrix.shape[1], -1)).T
+        Z = Z.reshape(matrix.shape[1], -1)  # this factor's axis comes first
+        Z = (matrix @ Z).T  # apply it, and send that axis to the back
     return Z.reshape(width, -1).T
 
 
-def projector(V: Array) -> Array:
-    """The (Q, P) matrix that takes values z to the coefficients c that minimise Σ_p ((V c - z)_p / ‖V_p‖)².
+def projector(B: Array) -> Array:
+    """For a basis' values B, (P, Q): the matrix from values z to the c that minimises Σ_p ((B c - z)_p / ‖B_p‖)².
 
-    Dividing by the norm of V's row keeps a point in a tail, where the functions are large, from ruling the fit.
+    The division is our addition, with no effect if P = Q. It keeps a point in a tail from ruling the fit.
     """
-    norms = np.linalg.norm(V, axis=1) + TINY
-    return np.linalg.pinv(V / norms[:, None]) / norms
+    norms = np.linalg.norm(B, axis=1) + TINY
+    return np.linalg.pinv(B / norms[:, None]) / norms
 
 
 def least_squares(space: Space, Z: Array) -> Array:
     """The (Q, M) coefficients of M functions, from their (P, M) values. On a product grid the problem factors."""
-    return kron_dot([projector(V) for V in space.factors], Z)
+    return kron_dot([projector(B) for B in space.factors], Z)
 
 
 def run(y: Function, x: Array) -> Array:
@@ -178,7 +185,10 @@ def leading_singular_vectors(W: Array, rank: int) -> Array:
 
 
 def principal_subspace(y: Function, space: Space, samples: Array, rank: int) -> Array:
-    """The slides' "(simplified) algorithm": the (Q, r) coefficients of Û_α on the space's basis, from P × M runs."""
+    """The slides' "(simplified) algorithm": the (Q, r) coefficients of Û_α on the space's basis, from P × M runs.
+
+    The space is their V_α, and z(x_α, x_{α^c}) is y with its inputs split in two.
+    """
     # 1. The M samples, chosen at random, give the values of x_{α^c}.
     # 2. The space gives the orthonormal basis v_1 ... v_Q, and P well-chosen values of x_α.
     x = cross(space.alpha, space.points, samples).reshape(-1, len(space.alpha))
@@ -189,19 +199,23 @@ def principal_subspace(y: Function, space: Space, samples: Array, rank: int) -> 
     return leading_singular_vectors(W, rank)
 
 
+# "Well-chosen" points above the leaves: the slides leave them open, and this rule is ours
+
+
 def importance(projectors: Sequence[Array]) -> Array:
     """How much an error at each point of a product grid counts in the L² error: about 1, and less in the tails."""
     squares = [np.sum(matrix**2, axis=0) + TINY for matrix in projectors]
     shares = [square * (len(square) / square.sum()) for square in squares]
-    return np.sqrt(reduce(np.multiply.outer, shares)).ravel()
+    on_grid = reduce(np.multiply.outer, shares).ravel()  # a point's share is the product of its coordinates'
+    return np.sqrt(on_grid)
 
 
-def well_chosen(V: Array, n_points: int) -> list[int]:
-    """n_points >= r of the rows of V, (P, r), each of which adds the most to the determinant of VᵀV on them."""
-    pivots = linalg.qr(V.T, mode="r", pivoting=True)[1]
-    chosen: list[int] = pivots[: V.shape[1]].tolist()
-    while len(chosen) < min(n_points, len(V)):
-        leverage = np.linalg.norm(V @ np.linalg.pinv(V[chosen]), axis=1)
+def well_chosen(B: Array, n_points: int) -> list[int]:
+    """n_points >= r of the rows of B, (P, r), each of which adds the most to the volume that they span."""
+    pivots = linalg.qr(B.T, mode="r", pivoting=True)[1]
+    chosen: list[int] = pivots[: B.shape[1]].tolist()
+    while len(chosen) < min(n_points, len(B)):
+        leverage = np.linalg.norm(B @ np.linalg.pinv(B[chosen]), axis=1)
         leverage[chosen] = -1
         chosen.append(int(np.argmax(leverage)))
     return chosen
@@ -209,20 +223,25 @@ def well_chosen(V: Array, n_points: int) -> list[int]:
 
 def subspace(space: Space, U: Array, extra_points: int = 0) -> Space:
     """Û_α as a space in its turn. Its r functions need only r of the P points, and the extra ones."""
-    V = kron_dot(space.factors, U)
+    B = kron_dot(space.factors, U)
     weights = importance([projector(factor) for factor in space.factors])
-    chosen = well_chosen(weights[:, None] * V, U.shape[1] + extra_points)
-    return Space(space.alpha, lambda x: U.T @ space.basis(x), space.points[chosen], [V[chosen]])
+    chosen = well_chosen(weights[:, None] * B, U.shape[1] + extra_points)
+    return Space(space.alpha, lambda x: U.T @ space.basis(x), space.points[chosen], [B[chosen]])
 
 
 # "Leaves to root active learning strategy"
 
 
-def inputs_under(node: Any) -> list[int]:
-    """The inputs in a node of a tree, which is an input's number or a tuple of nodes."""
+def node_names(node: Any) -> list[tuple[int, ...]]:
+    """The sorted inputs under each node of a tree, sons first. A node is an input's number, or a tuple of nodes."""
     if not isinstance(node, tuple | list):
-        return [node]
-    return sorted(i for son in node for i in inputs_under(son))
+        return [(node,)]
+    names: list[tuple[int, ...]] = []
+    inputs: list[int] = []
+    for son in node:
+        names += node_names(son)
+        inputs += names[-1]
+    return [*names, tuple(sorted(inputs))]
 
 
 def fit_tbcf(
@@ -232,29 +251,39 @@ def fit_tbcf(
     rank: int | Mapping[tuple[int, ...], int],
     degree: int,
     extra_points: int = 0,
+    extra_samples: int = 0,
     seed: int = 0,
 ) -> Function:
     """The whole method: ŷ, which like y takes (n, d) points to (n,) or (n, d_y) values.
 
-    laws are the d independent frozen SciPy laws, and tree is nested tuples of inputs, such as ((0, (1, 2)), (3, 4)).
-    rank is r_α for all nodes, or by node, as in {(0,): 2, (1, 2): 3}; a node that is left out keeps its whole Ĥ_α.
-    Each space has extra_points more points than functions; with none, least squares interpolates.
-    A node that is reduced costs P_α M_α runs, with M_α = r_α, and the root costs P_D.
+    laws: the d independent frozen SciPy laws.
+    tree: nested tuples of the inputs, numbered from 0, such as ((0, (1, 2)), (3, 4)).
+    rank: r_α, the dimension of every U_α. Or a dict by each node's sorted inputs, such as (1, 2); a node that it leaves
+        out keeps its whole Ĥ_α, which multiplies its father's runs.
+    degree: that of the leaves' polynomials.
+    extra_points: how many more points than functions a space has. With none, least squares interpolates.
+    extra_samples: M_α - r_α. With none, as in the slides' table, one unlucky sample can spoil ŷ.
     """
     d = len(laws)
-    if not isinstance(tree, tuple | list) or inputs_under(tree) != list(range(d)):
+    *nodes, whole = node_names(tree)
+    if not nodes or whole != tuple(range(d)):
         raise ValueError(f"tree must be nested tuples that hold each input from 0 to {d - 1} once, not {tree!r}")
-    ranks = list(rank.values()) if isinstance(rank, Mapping) else [rank]
-    if min(ranks, default=1) < 1 or degree < 0 or extra_points < 0:
-        raise ValueError("a rank must be 1 or more, and degree and extra_points 0 or more")
-    scores = np.random.default_rng(seed).standard_normal((max(ranks, default=0), d))
-    samples = np.column_stack([law.ppf(special.ndtr(scores[:, i])) for i, law in enumerate(laws)])  # for all nodes
+    ranks = rank if isinstance(rank, Mapping) else dict.fromkeys(nodes, rank)
+    if not set(ranks) <= set(nodes) or min(ranks.values(), default=1) < 1:
+        raise ValueError(f"rank must be 1 or more, and a dict's keys must be among {nodes}")
+    if min(degree, extra_points, extra_samples) < 0:
+        raise ValueError("degree, extra_points and extra_samples must be 0 or more")
+    # Our choice: all nodes share one draw of samples.
+    scores = np.random.default_rng(seed).standard_normal((max(ranks.values(), default=0) + extra_samples, d))
+    samples = np.column_stack([law.ppf(special.ndtr(scores[:, i])) for i, law in enumerate(laws)])
 
     def approximation_space(node: Any) -> Space:
         """Ĥ_α."""
         if isinstance(node, tuple | list):
             return tensor_product([principal_space(son) for son in node])
         x, mass = quadrature(laws[node])
+        if len(np.unique(x)) <= degree + extra_points:
+            raise ValueError(f"laws[{node}] has too few distinct values for degree {degree}")
         points = np.empty(0)
         for _ in range(degree + 1 + extra_points):
             points = add_leja_point(x, mass, points)
@@ -263,15 +292,18 @@ def fit_tbcf(
     def principal_space(node: Any) -> Space:
         """Û_α."""
         space = approximation_space(node)
-        r = rank.get(tuple(inputs_under(node))) if isinstance(rank, Mapping) else rank
+        r = ranks.get(node_names(node)[-1])
         if r is None:
             return space
-        return subspace(space, principal_subspace(y, space, samples[:r], r), extra_points)
+        U = principal_subspace(y, space, samples[: r + extra_samples], r)
+        return subspace(space, U, extra_points)
 
     # ŷ = Π y, the projection on U_D = ⊗ U_β over the sons of the root.
     root = approximation_space(tree)
     values = run(y, root.points)
-    coefficients = least_squares(root, values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+    coefficients = least_squares(root, values.reshape(len(values), -1))
+    if values.ndim == 1:
+        coefficients = coefficients[:, 0]
 
     def y_hat(x: Array) -> Array:
         x = np.asarray(x, dtype=float)

@@ -198,6 +198,17 @@ def test_y_may_be_a_vector():
     assert error(fit_tbcf(y, [UNIT] * 5, SLIDES_TREE, rank=3, degree=2), y, [UNIT] * 5) < 1e-10
 
 
+def test_extra_samples_make_up_for_one_at_which_y_vanishes():
+    def y(x):
+        return np.maximum(x[:, 0], 0) ** 3 * np.exp(x[:, 1])
+
+    def worst_error(extra_samples):
+        fits = [fit_tbcf(y, [UNIT] * 2, (0, 1), 1, 10, extra_samples=extra_samples, seed=seed) for seed in range(6)]
+        return max(error(y_hat, y, [UNIT] * 2) for y_hat in fits)
+
+    assert worst_error(9) < 0.01 < 0.1 < worst_error(0)
+
+
 def test_extra_points_average_noise_away():
     rng = np.random.default_rng(0)
 
@@ -247,6 +258,8 @@ def test_the_borehole_table(rank):
     [
         ({"tree": (0, 0)}, "tree must"),
         ({"rank": 0}, "rank must"),
+        ({"rank": {0: 1}}, r"among \[\(0,\), \(1,\)\]"),
+        ({"laws": [UNIT, stats.randint(0, 3)], "degree": 3}, "too few distinct values"),
         ({"y": np.sum}, "y must"),
         ({"y": lambda x: x[:, 0] * np.nan}, "finite"),
     ],
