@@ -79,3 +79,16 @@ def test_a_sample_is_stratified_finite_and_extends_a_shorter_one(seed):
     assert len(np.unique(X[1:, 1].astype(int))) == 4095
     np.testing.assert_allclose(np.bincount(X[:, 2].astype(int)), 1024, atol=1)
     np.testing.assert_equal(sample(100, inputs, seed=seed), X[:100])
+
+
+def test_a_law_whose_far_tail_raises_is_read():
+    class Fragile(stats.rv_continuous):
+        def _cdf(self, x):
+            return stats.norm.cdf(x)
+
+        def _ppf(self, u):
+            if (u < 1e-15).any():
+                raise ValueError("no bracket")
+            return stats.norm.ppf(u)
+
+    np.testing.assert_allclose(read_law(Fragile()(), "x").ppf(U), stats.norm.ppf(U), atol=1e-9)

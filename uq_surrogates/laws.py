@@ -5,6 +5,7 @@ by the *normal score* z, the standard normal value of the same probability, whic
 and 1.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from uq_surrogates.tables import Array, read_numbers
 SCORES = np.linspace(-12, 12, 24 * 64 + 1)  # on these, the trapezoid rule converges geometrically
 REACH = 5.5  # the farthest score at which to run a simulator: beyond lie unphysical values, such as a negative radius
 TRUSTED_TAIL = 0.5  # beyond reach, a quantile is kept if its probability comes back within this relative error
+TAIL_STRETCHES = 4  # a tail is asked for in parts, so that a slow law is not asked far beyond its failure
 UNEVEN = 1.5  # a step of the table this many times its neighbour holds a break, such as a histogram's empty bin
 REFINEMENT = 64  # the parts into which such a step is cut
 MAX_VALUES = 2**16  # of a discrete law; one with more is held at evenly spaced values
@@ -173,6 +175,19 @@ def exact_scores(given: Any, x: Array) -> Array:
     return np.where(below < 0.5, special.ndtri(below), -special.ndtri(sf(x)))
 
 
+def tail_quantiles(given: Any, z: Array) -> Array:
+    """The quantiles at scores that lead outwards, and NaN from where SciPy fails to resolve them."""
+    x = np.full(len(z), np.nan)
+    with contextlib.suppress(ValueError, RuntimeError):  # from a root search that finds no bracket
+        for stretch in np.array_split(np.arange(len(z)), TAIL_STRETCHES):
+            found = exact_quantiles(given, z[stretch])
+            round_trip = special.ndtr(-np.abs(exact_scores(given, found))) / special.ndtr(-np.abs(z[stretch]))
+            x[stretch] = np.where(np.abs(round_trip - 1) < TRUSTED_TAIL, found, np.nan)
+            if np.isnan(x[stretch]).any():
+                break
+    return x
+
+
 def is_discrete(given: Any) -> bool:
     """A discrete law has no density or, if it is of the newer kind, an infinite one at each of its values."""
     return not hasattr(given, "pdf") or bool(np.isinf(given.pdf(exact_ppf(given)(np.array([0.25, 0.75])))).all())
@@ -184,12 +199,17 @@ def tabulate(given: Any) -> Law:
     with np.errstate(all="ignore"):
         if is_discrete(given):
             return tabulate_discrete(given, (low, high))
-        x = exact_quantiles(given, SCORES)
-        if np.isfinite(high - low) and np.allclose(x, Uniform(low, high).quantiles, 0, 1e-12 * (high - low)):
-            return Uniform(low, high)
-        round_trip = special.ndtr(-np.abs(exact_scores(given, x))) / special.ndtr(-np.abs(SCORES))
-    within_reach = np.abs(SCORES) <= REACH
-    resolved = np.isfinite(x) & (within_reach | (np.abs(round_trip - 1) < TRUSTED_TAIL))
+        within_reach = np.abs(SCORES) <= REACH
+        x = np.full(len(SCORES), np.nan)
+        x[within_reach] = exact_quantiles(given, SCORES[within_reach])
+        even = Uniform(low, high)
+        if np.isfinite(high - low) and np.allclose(
+            x[within_reach], even.quantiles[within_reach], 0, 1e-12 * (high - low)
+        ):
+            return even
+        for tail in np.flatnonzero(SCORES < -REACH)[::-1], np.flatnonzero(SCORES > REACH):
+            x[tail] = tail_quantiles(given, SCORES[tail])
+    resolved = np.isfinite(x)
     x = np.interp(SCORES, SCORES[resolved], x[resolved])  # the last quantile that SciPy resolves is repeated
 
     steps = np.diff(x)
