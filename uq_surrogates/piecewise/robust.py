@@ -1,58 +1,127 @@
-"""The robust method, from the runs to a model in the user's units of y."""
+"""The robust method from end to end: take out the outliers, find one partition, and fit each group of outputs on it."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from meacd import Array, Indices
-from uq_surrogates.piecewise.fit import Fit, assemble
-from uq_surrogates.piecewise.search import Settings, find_elements
-from uq_surrogates.tables import varies
+from meacd import Array, Indices, Mask
+from uq_surrogates.piecewise.fit import Fit, assemble, refit
+from uq_surrogates.piecewise.outliers import find_outliers
+from uq_surrogates.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
+from uq_surrogates.piecewise.partition import Partition
+from uq_surrogates.piecewise.search import Settings, find_elements, observe
+from uq_surrogates.tables import by_chunks, varies
+
+QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
+OUTLIER_STD = 3  # of a future outlier, in those of y: wide, but not so wide as to outweigh the borders in `suggest`
 
 
 class RobustFit(NamedTuple):
-    fit: Fit
-    offset: Array
-    scale: Array
+    """The model of N runs, on x and in the user's units of y."""
 
-    @property
-    def labels(self) -> Indices:
-        return self.fit.labels
-
-    @property
-    def strays(self) -> Array:
-        return self.fit.strays
-
-    @property
-    def errors(self) -> Array:
-        return self.fit.errors
+    shared: Fit  # of all the outputs together: it holds the partition
+    parts: list[Fit]  # for each group of outputs, on that partition or on one element
+    sizes: Array  # the standard deviation of each group, which its part takes for 1
+    outputs: Outputs
+    astray: float  # the share of the runs that were outliers
+    labels: Indices  # (N,)
+    strays: Mask  # (N,)
+    errors: Array  # (N,): each run's squared error when it is left out, as a share of the variance
 
     @property
     def degrees(self) -> list[int]:
-        return [local.degree for local in self.fit.models]
+        degrees = [[model.degree for model in part.models] for part in self.parts]
+        return np.max([np.resize(each, len(self.shared.models)) for each in degrees], axis=0).tolist()
+
+    def components(self, x: Array) -> Array:
+        """The prediction of f, (n, q)."""
+        return np.hstack([size * part(x) for part, size in zip(self.parts, self.sizes, strict=True)])
 
     def __call__(self, x: Array) -> Array:
-        return self.fit(x) * self.scale + self.offset
+        return self.outputs.offset + np.dot(self.components(x), self.outputs.mixing)
 
     def element(self, x: Array) -> Indices:
-        return self.fit.element(x)
+        return self.shared.element(x)
 
-    def confidence(self, x: Array) -> Array:
-        return self.fit.confidence(x)
+    def mixture(self, x: Array) -> tuple[Array, Array, Array]:
+        """The belief about f: weights (k, n), means and stds (k, n, q)."""
+        outlooks = [part.outlook(x) for part in self.parts]
+        weights = max((outlook[0] for outlook in outlooks), key=len)
+        means = []
+        stds = []
+        for (_, mean, std), size in zip(outlooks, self.sizes, strict=True):
+            means.append(np.broadcast_to(size * mean, (*weights.shape, mean.shape[2])))
+            stds.append(np.broadcast_to(size * std, means[-1].shape))
+        return weights, np.dstack(means), np.dstack(stds)
 
     def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        weights, means, stds = self.fit.outlook(x)
-        return weights, means * self.scale + self.offset, stds * self.scale
+        """The same about y. Where runs were outliers, a new one is as likely to be, and a last part stands for that."""
+        weights, means, stds = self.mixture(x)
+        means = self.outputs.offset + means @ self.outputs.mixing
+        stds = np.sqrt(stds**2 @ self.outputs.mixing**2)
+        if not self.astray:
+            return weights, means, stds
+        weights = np.vstack([(1 - self.astray) * weights, np.full(len(x), self.astray)])
+        wide = np.broadcast_to(OUTLIER_STD * self.outputs.scale, stds[:1].shape)
+        return weights, np.vstack([means, self(x)[None]]), np.vstack([stds, wide])
+
+    def confidence(self, x: Array) -> Array:
+        """The probability that each prediction is within the margin of a new run, (n,)."""
+        weights, means, stds = self.mixture(x)
+        margin = np.linalg.norm(self.sizes * [part.margin for part in self.parts])
+        gaps = np.linalg.norm(means - self.components(x), axis=2)
+        spread = np.linalg.norm(stds, axis=2)
+        close = special.ndtr((margin - gaps) / spread) - special.ndtr((-margin - gaps) / spread)
+        return np.minimum((weights * close).sum(0), 1 - self.astray)
+
+
+def fit_together(whole: Partition, settings: Settings, classifier: Any) -> Fit:
+    """The partition, gate and polynomials for the outputs that `whole` was fitted to."""
+    least, most = settings.n_elements
+    fit = assemble(whole, find_elements(whole, settings), least, fronts=most > 1)
+    if classifier is None or len(fit.models) == 1:
+        return fit
+    classifier.fit(whole.data.x, fit.labels)
+    return fit._replace(gate=classifier)
+
+
+def fit_groups(x: Array, outputs: Outputs, settings: Settings, classifier: Any) -> tuple[Fit, list[Fit], Array]:
+    """The shared fit, each group's own, and the groups' sizes.
+
+    In the shared fit a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
+    """
+    if len(outputs.groups) == 1:
+        fit = fit_together(observe(x, outputs.f, settings), settings, classifier)
+        return fit, [fit], np.ones(1)
+    blocks = [outputs.f[:, group] for group in outputs.groups]
+    sizes = np.array([np.linalg.norm(block.std(0)) for block in blocks])
+    wholes = [observe(x, block / size, settings) for block, size in zip(blocks, sizes, strict=True)]
+    typical = np.array([np.median(whole.error) for whole in wholes]) * (sizes / sizes.max()) ** 2
+    mix = leading_components(np.hstack([block / (each + QUIET) for block, each in zip(blocks, typical, strict=True)]), FEW)
+    shared = fit_together(observe(x, mix / np.linalg.norm(mix.std(0)), settings), settings, classifier)
+    parts = []
+    for whole in wholes:
+        choices = [assemble(whole, whole, 1, fronts=False), refit(shared, whole)]
+        parts.append(min(choices, key=lambda fit: fit.errors.mean()))
+    return shared, parts, sizes
 
 
 def fit_robust(x: Array, Y: Array, settings: Settings, classifier: Any) -> RobustFit:
-    offset = Y[0] + (Y - Y[0]).mean(0)
-    spread = np.where(varies(Y), np.ptp(Y, axis=0), np.abs(Y[0]) + 1)
-    scale = spread * np.where(varies(Y), ((Y - offset) / spread).std(0), 1) * math.sqrt(max(varies(Y).sum(), 1))
-    whole, found = find_elements(x, (Y - offset) / scale, settings)
-    fit = assemble(whole, found, settings.n_elements[0], fronts=settings.n_elements[1] > 1)
-    if classifier is not None and len(fit.models) > 1:
-        classifier.fit(x, fit.labels)
-        fit = fit._replace(gate=classifier)
-    return RobustFit(fit, offset, scale * varies(Y))
+    outliers = find_outliers(x, Y, settings.degree[1])
+    kept = ~outliers
+    outputs = group_outputs(Y[kept])
+    shared, parts, sizes = fit_groups(x[kept], outputs, settings, classifier)
+    labels = np.empty(len(x), np.intp)
+    labels[kept] = shared.labels
+    labels[outliers] = shared.element(x[outliers])
+    strays = outliers.copy()
+    strays[kept] = shared.strays
+    errors = np.zeros(len(x))
+    errors[kept] = sizes**2 @ [part.errors for part in parts]
+    fit = RobustFit(shared, parts, sizes, outputs, outliers.mean(), labels, strays, errors)
+    if outliers.any():  # they count in the error, and so in the variance
+        variance = np.where(varies(Y), Y.var(0), np.inf) * varies(Y).sum()
+        errors[kept] *= (Y[kept].var(0) / variance).sum()
+        errors[outliers] = ((by_chunks(fit, x[outliers], Y.shape[1]) - Y[outliers]) ** 2 / variance).sum(1)
+    return fit

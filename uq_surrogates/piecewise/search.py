@@ -180,18 +180,26 @@ def overlap(partition: Partition) -> Partition:
     return Partition(data, elements, partition.labels)
 
 
-def find_elements(x: Array, f: Array, settings: Settings) -> tuple[Partition, Partition]:
-    """One polynomial for all the runs, and the best partition that was found, which may be the same."""
+def searched_rows(N: int, seed: int) -> Indices:
+    return np.sort(np.random.default_rng(seed).permutation(N)[:SEARCH_RUNS])
+
+
+def observe(x: Array, f: Array, settings: Settings) -> Partition:
+    """One polynomial for all the runs."""
     N, d = x.shape
+    near = neighborhoods(x, searched_rows(N, settings.seed), settings.n_connect or 2 * d + 4)
+    return Partition.whole(Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS))
+
+
+def find_elements(whole: Partition, settings: Settings) -> Partition:
+    """The best partition that the search finds, which may be the one polynomial that it starts from."""
+    data = whole.data
     least, most = settings.n_elements
-    rows = np.sort(np.random.default_rng(settings.seed).permutation(N)[:SEARCH_RUNS])
-    near = neighborhoods(x, rows, settings.n_connect or 2 * d + 4)
-    data = Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS)
-    whole = Partition.whole(data)
     if least == 1 and (most == 1 or whole.error.mean() <= settings.tol):
-        return whole, whole
+        return whole
+    rows = searched_rows(len(data.x), settings.seed)
     found = search_rows(data, rows, settings.n_elements, settings.n_neighbors)
-    if len(rows) < N:
+    if len(rows) < len(data.x):
         misfits = np.argsort(found.errors.min(1))[-MISFITS:]
         found = search_rows(data, np.union1d(rows, misfits), settings.n_elements, settings.n_neighbors)
-    return whole, overlap(found) if len(found) > 1 else whole
+    return overlap(found) if len(found) > 1 else whole
