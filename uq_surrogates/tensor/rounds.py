@@ -18,7 +18,7 @@ from uq_surrogates.tensor.simulator import BudgetSpent
 logger = logging.getLogger("tbcf")
 
 # These margins were found by experiment, and are no part of the mathematics.
-GOAL = 0.6  # of the tolerance, as the validation error is itself uncertain
+GOAL = 0.75  # of the tolerance, as the validation error is itself uncertain
 TARGET = 0.5  # of the tolerance,
 TARGET_INPUTS = 8  # and falling as 1 / √d beyond this many inputs: many small errors add up to more than their norm
 FAR_FROM_TOL = 30  # times the tolerance: an error that warrants looking for a tree
