@@ -23,6 +23,7 @@ JITTER = 1e-13  # the least penalty per run, which keeps the normal equations po
 LEAST_NOISE = 1e-24  # keeps the logarithm of an exact fit's noise finite
 LEAST_SLACK = 1e-12  # likewise the residual of a run that no other can predict
 EXACT = 1e-18  # a mean squared error that is only rounding
+ACTIVE = 10  # times the variance that one term explains by chance
 FIRST_TERMS = 30  # of the first fit, or if that is more ...
 FIRST_TERMS_PER_INPUT = 3  # ... these for each input, which tell the inputs that matter
 TERMS_PER_RUN = 3  # the penalty lets a polynomial have more terms than runs; beyond this they add nothing
@@ -84,6 +85,14 @@ class Expansion(NamedTuple):
     @property
     def degree(self) -> int:
         return int(self.basis.k[self.significant].max())
+
+    @property
+    def active(self) -> Mask:
+        """The inputs whose terms explain more than chance would; all of them if none does."""
+        k = self.basis.k
+        variances = (self.coefficients**2).sum(1) / (2 * k + 1).prod(1)
+        active = variances @ (k > 0) > ACTIVE * self.squares.mean() / len(self.squares) + EXACT
+        return active | ~active.any()
 
     def posterior(self, x: Array) -> tuple[Array, Array]:
         """The mean (n, m), and its variance summed over the outputs (n,), which grows fast away from the runs."""

@@ -159,16 +159,15 @@ class MEACD(Estimator):
             raise ValueError(f"tol must be a number from 0 up, not {tol!r}")
         if self.classifier is not None and not hasattr(self.classifier, "predict_proba"):
             raise ValueError(f"classifier must have fit and predict_proba, but it is {self.classifier!r}")
-        n_neighbors = (3 * d, 5 * d if paper else 3 * d) if self.n_neighbors is None else self.n_neighbors
         settings = Settings(
             read_range(self.n_elements, "n_elements", least=1),
             read_range(self.degree, "degree", least=0),
-            read_range(n_neighbors, "n_neighbors", least=1),
+            None if self.n_neighbors is None else read_range(self.n_neighbors, "n_neighbors", least=1),
             None if self.n_connect is None else read_count(self.n_connect, "n_connect", least=1),
             float(tol) if paper else max(float(tol), LEAST_TOL),
             seed,
         )
-        neighbors = max(settings.n_neighbors[1], settings.n_connect or 0) if paper else 0
+        neighbors = max(*settings.n_neighbors or [5 * d], settings.n_connect or 0) if paper else 0
         needed = max(neighbors + 1, settings.n_elements[0])
         if needed > N:
             raise ValueError(f"X has {N} distinct rows, but these settings need at least {needed} points")

@@ -52,13 +52,14 @@ class Element(NamedTuple):
 class Observations:
     """The runs, x (N, d) and f (N, m), and the settings that the search needs. It remembers the elements it fits."""
 
-    def __init__(self, x: Array, f: Array, near: Indices, degree: int, tol: float, max_terms: int) -> None:
+    def __init__(self, x: Array, f: Array, near: Indices, degree: int, tol: float, max_terms: int, active: Mask) -> None:
         self.x = x
         self.f = f
         self.near = near  # (N, k): each run's neighbours
         self.degree = degree
         self.tol = tol
         self.max_terms = max_terms
+        self.active = active  # (d,): the inputs in which those neighbours are near
         self.fitted: dict[bytes, Element] = {}
 
     @functools.cached_property

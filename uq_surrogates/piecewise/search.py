@@ -13,6 +13,8 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from meacd import Array, Indices, Range, gradients, partitions, ward
+from uq_surrogates.piecewise.expansion import expand
+from uq_surrogates.piecewise.outputs import leading_components
 from uq_surrogates.piecewise.partition import STRAY, Observations, Partition, nearest_others, neighborhoods
 
 logger = logging.getLogger("meacd")
@@ -39,19 +41,20 @@ class Settings(NamedTuple):
 
     n_elements: Range
     degree: Range
-    n_neighbors: Range
+    n_neighbors: Range | None
     n_connect: int | None
     tol: float
     seed: int
 
 
-def features(data: Observations, n_neighbors: Range) -> tuple[Array, Array]:
-    """The leading principal components of f, and their gradients by Algorithm 3."""
-    N = len(data.x)
-    f = data.f @ np.linalg.svd(data.f, full_matrices=False)[2][:COMPONENTS].T
-    least, most = np.minimum(n_neighbors, N - 1)
-    neighbors = nearest_others(np.c_[data.x, f], np.arange(N), most)
-    return f, gradients(data.x, f, neighbors, (least, most))
+def features(data: Observations, n_neighbors: Range | None) -> tuple[Array, Array]:
+    """The leading principal components of f, and their gradients in the active inputs by Algorithm 3."""
+    x = data.x[:, data.active]
+    N, d = x.shape
+    f = leading_components(data.f, COMPONENTS)
+    least, most = np.minimum(n_neighbors or (3 * d, 3 * d), N - 1)
+    neighbors = nearest_others(np.c_[x, f], np.arange(N), most)
+    return f, gradients(x, f, neighbors, (least, most))
 
 
 def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) -> Partition:
@@ -62,7 +65,7 @@ def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) ->
     slopes = slopes[rows] - np.median(slopes[rows], axis=0)
     size = np.linalg.norm(slopes, axis=1, keepdims=True)
     slopes /= np.maximum(size, np.quantile(size, STEEP)) + ROUNDING
-    graph = neighborhoods(data.x[rows], np.arange(len(rows)), data.near.shape[1])
+    graph = neighborhoods(data.x[rows][:, data.active], np.arange(len(rows)), data.near.shape[1])
     merges = ward(np.rint(np.c_[f, slopes] / ROUNDING), graph)
 
     leaves = rows[hierarchy.leaves_list(merges)]
@@ -122,9 +125,9 @@ def merge_elements(partition: Partition, most: int) -> Partition:
     return partition
 
 
-def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) -> Partition:
+def search_partition(data: Observations, n_elements: Range, n_neighbors: Range | None) -> Partition:
     """Split the element with the most error and let the pieces settle, while that pays."""
-    d = data.x.shape[1]
+    d = data.active.sum()
     best = Partition.whole(data)
     f, slopes = features(data, n_neighbors)
     failed: list[int] = []
@@ -151,13 +154,13 @@ def search_partition(data: Observations, n_elements: Range, n_neighbors: Range) 
     return best
 
 
-def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbors: Range) -> Partition:
+def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbors: Range | None) -> Partition:
     """Search for a partition of some rows with short expansions, then let it label the other rows."""
     N, d = data.x.shape
     x = data.x[rows]
-    near = data.near if len(x) == N else neighborhoods(x, np.arange(len(x)), data.near.shape[1])
+    near = data.near if len(x) == N else neighborhoods(x[:, data.active], np.arange(len(x)), data.near.shape[1])
     max_terms = min(SEARCH_TERMS_PER_INPUT * d, SEARCH_TERMS)
-    few = Observations(x, data.f[rows], near, data.degree, data.tol, max_terms)
+    few = Observations(x, data.f[rows], near, data.degree, data.tol, max_terms, data.active)
     found = search_partition(few, n_elements, n_neighbors)
     elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
     labels = np.zeros(N, np.intp)
@@ -185,10 +188,13 @@ def searched_rows(N: int, seed: int) -> Indices:
 
 
 def observe(x: Array, f: Array, settings: Settings) -> Partition:
-    """One polynomial for all the runs."""
-    N, d = x.shape
-    near = neighborhoods(x, searched_rows(N, settings.seed), settings.n_connect or 2 * d + 4)
-    return Partition.whole(Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS))
+    """One polynomial for all the runs. It says which inputs matter, and only in those are neighbours sought."""
+    N = len(x)
+    model = expand(x, f, settings.degree[1], MAX_TERMS)
+    active = model.active
+    near = neighborhoods(x[:, active], searched_rows(N, settings.seed), settings.n_connect or 2 * active.sum() + 4)
+    data = Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS, active)
+    return Partition(data, [data.assess(model, np.ones(N, bool))], np.zeros(N, np.intp))
 
 
 def find_elements(whole: Partition, settings: Settings) -> Partition:
