@@ -6,9 +6,9 @@ import numpy as np
 from scipy import special
 from scipy.spatial.distance import cdist
 
-from uq_surrogates.kriging.bends import bend, unbend
+from uq_surrogates.kriging.bends import unbend
 from uq_surrogates.kriging.optimiser import Estimate, log_diagonal, optimise
-from uq_surrogates.kriging.process import TINY, Process, Sample
+from uq_surrogates.kriging.process import Process, Sample
 from uq_surrogates.kriging.search import choose, radial_start, residuals_of_y, with_faint_noise
 from uq_surrogates.tables import Array, Indices
 
@@ -23,23 +23,19 @@ CROWD_SHARE = 0.25  # fewer runs than this in crowds do no harm
 MIN_SPREAD = 10  # runs, and one more per input, that never count as crowded
 TELLING = 0.7  # crowded runs whose misses are this large beside the others' have something to say
 
-N_FOLDS = 5
-FOLD_STEPS = 8  # of the optimiser, for the hyperparameters to forget a fold
-MAX_OPTIMISM = 10  # a fold whose y is constant predicts no error at all
+# Hyperparameters that have seen every run make leave-one-out errors too small, the more so the more they have learnt.
+OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
+DOUBT = 0.5  # as much again for the error bars, since the factor itself is uncertain
+MAX_COMPLEXITY = 1.5  # per run; more comes from finding an exact formula
 LEVEL = 0.975  # of the interval that Student's law widens
 REACH = 2  # standard deviations at which a bent interval is measured
 
 
 class Choice(NamedTuple):
-    """What a search found, for a refit to start from.
-
-    The *optimism* is the factor by which leave-one-out errors are too small, because the hyperparameters have seen
-    every run. Its logarithm falls as 1 / n.
-    """
+    """What a search found, for a refit to start from."""
 
     estimate: Estimate
-    n_runs: int  # at the time
-    overfit: float  # n log optimism
+    n_runs: int  # at the time of the search
 
     def is_recent(self, n: int) -> bool:
         return n < REGROWTH * self.n_runs
@@ -86,37 +82,17 @@ def scale_of_misses(process: Process, rows: slice) -> Array:
     return rms((residuals / spread)[rows], axis=0)
 
 
-def measure_overfit(sample: Sample, estimate: Estimate) -> float:
-    """See Choice. Cross-validation that fits the hyperparameters anew shows what leave-one-out errors hide."""
-    n = len(sample.x)
-    folds = np.argsort(np.argsort(sample.y[:, 0], kind="stable")) % N_FOLDS  # each spans the outputs
-    misses = []
-    for fold in np.unique(folds):
-        kept = sample.take(folds != fold)
-        out = sample.take(folds == fold)
-        process = Process(optimise(kept, estimate, FOLD_STEPS).model, kept)
-        g = process.to_runs(out.x)
-        errors = np.linalg.norm(process.latent(g) - bend(out.y, process.model.y_bend).value, axis=1)
-        spread = np.sqrt(process.variance(g) + process.factor.noise / out.counts)
-        misses.append(errors / (spread * np.linalg.norm(process.sigma) + TINY))
-    whole = Process(estimate.model, sample)
-    claimed = np.linalg.norm(np.maximum(scale_of_misses(whole, slice(n)), whole.sigma)) + TINY
-    optimism = rms(np.concatenate(misses)) * np.linalg.norm(whole.sigma) / claimed
-    return n * np.log(np.clip(optimism, 1, MAX_OPTIMISM))
-
-
 def decide(sample: Sample, seed: int, start: Choice | None) -> Choice:
     """The model of runs that stand farthest first."""
     n, d = sample.x.shape
     if not sample.y.any() and not sample.scatter.any():
-        return Choice(radial_start(d, log_diagonal(sample.x) - 1), 0, 0)
+        return Choice(radial_start(d, log_diagonal(sample.x) - 1), 0)
     if start is not None and start.is_recent(n):
         return start._replace(estimate=optimise(sample, with_faint_noise(sample, start.estimate)))
     n_search = max(SEARCH_RUNS, SEARCH_RUNS_PER_INPUT * d, int(SEARCH_SHARE * n))
     if n < REGROWTH * n_search:
         n_search = n
-    estimate = choose(sample, n_search, seed)
-    return Choice(estimate, n, measure_overfit(sample.take(slice(n_search)), estimate))
+    return Choice(choose(sample, n_search, seed), n)
 
 
 class Fit:
@@ -144,10 +120,11 @@ class Fit:
         model = self.choice.estimate.model
         self.process = Process(model, sample)
         residuals, spread = self.process.left_out()
-        optimism = np.exp(self.choice.overfit / max(n_spread, self.choice.n_runs))
+        complexity = min(self.choice.estimate.complexity / n_spread, MAX_COMPLEXITY)
+        optimism = np.exp(OPTIMISM * complexity)
         likeliest = self.process.sigma * np.sqrt((len(order) - 1) / (n_spread - 1))
         # The few largest errors decide the scale, so the interval is Student's, with about √n degrees of freedom.
-        self.caution = special.stdtrit(1 + np.sqrt(n_spread), LEVEL) / special.ndtri(LEVEL)
+        self.caution = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n_spread), LEVEL) / special.ndtri(LEVEL)
         self.sigma = self.caution * optimism * np.maximum(rms((residuals / spread)[:n_spread], axis=0), likeliest)
         back = np.argsort(order)
         self.left_out = optimism * residuals_of_y(model, sample.y, residuals)[back]

@@ -26,11 +26,11 @@ def profile(r2: Array, roughness: Any) -> Array:
     The *roughness* ρ leads from the Gaussian kernel, exp(-r² / 2) at ρ = 0, to the exponential, exp(-r) at ρ = ∞. Between
     them lies the normal inverse Gaussian kernel, whose tip is rounded over a distance 1 / ρ.
     """
-    root = r2 * roughness**2
-    root += 1
+    tip = 1 / roughness
+    root = r2 + tip**2
     np.sqrt(root, out=root)
-    root += 1
-    r2 *= -(1 + roughness)
+    root += tip
+    r2 *= -(1 + tip)
     r2 /= root
     np.expm1(r2, out=r2)
     return np.negative(r2, out=r2)

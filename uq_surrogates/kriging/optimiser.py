@@ -21,15 +21,19 @@ class Prior(NamedTuple):
 
 
 LOG_LENGTH = Prior(0.5, 1.7, 1, 16)  # counted from the log diagonal of the runs' box
-X_BEND = Prior(0, 0.7, 1, 8)
-LOG_ROUGHNESS = Prior(0, 2, 1.5, 12)
+X_BEND = Prior(0, 0.6, 1, 8)
+LOG_ROUGHNESS = Prior(0.5, 2, 1.5, 12)
 COUPLING = Prior(0, 3, 2, 30)
 BALANCE = Prior(0, 2, 2, 30)
 LOG_NOISE = Prior(-17, 1e3, 4.5, 23)  # flat, but for the lean
-Y_BEND = Prior(0, 1.5, 1, 8)
+Y_BEND = Prior(0, 1, 1, 8)
 FREEDOM = 4  # of Student's t
 NOISE_LEAN = 0.03  # loss per unit of log noise: no noise at all is about three times as likely as much of it
 PLATEAU = 0.1  # an output with this share of its runs at one extreme is clipped, and a bend would put its pole there
+
+# What the curvature at one optimum does not show of a model's complexity:
+SEARCH_PRICE = 1  # that it is the best of several
+BEND_PRICE = 10  # and, times inputs per run, that bends can fit a handful of runs in many ways
 
 MAX_STEPS = 50
 MIN_GAIN = 0.004  # in loss per run, which is worth about 0.4% of the error
@@ -100,7 +104,9 @@ class Objective:
         widths = self.width * self.free
         widths[-2] = 0
         sharpness = lapack.dsyevd(hessian * widths * widths[:, None], compute_v=False)[0]
-        return np.log(np.maximum(sharpness, 1)).sum() / 2
+        n, d = self.sample.x.shape
+        unseen = SEARCH_PRICE + BEND_PRICE * self.free[d] * (d + 1) / n
+        return np.log(np.maximum(sharpness, 1)).sum() / 2 + unseen
 
 
 def with_secant(hessian: Array, step: Array, change: Array) -> Array:
@@ -111,7 +117,7 @@ def with_secant(hessian: Array, step: Array, change: Array) -> Array:
     return hessian + np.outer(change, change) / (change @ step) - np.outer(push, push) / (push @ step)
 
 
-def optimise(sample: Sample, estimate: Estimate, max_steps: int = MAX_STEPS) -> Estimate:
+def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     """Levenberg-Marquardt steps on the average information.
 
     The loss of a smooth code has narrow curved valleys, and rounding noise. SciPy's optimisers stop early there, or take
@@ -122,7 +128,7 @@ def optimise(sample: Sample, estimate: Estimate, max_steps: int = MAX_STEPS) -> 
     loss = objective(theta)
     curvature = loss.hessian
     damping = 1.0
-    for steps in range(max_steps):
+    for steps in range(MAX_STEPS):
         step = -lapack.dgesv(curvature + np.diag(damping / objective.stride**2), loss.gradient)[2]
         step /= max(1, np.abs(step / objective.stride).max() / MAX_STRIDES)
         step = objective.bounded(theta + step) - theta

@@ -18,7 +18,7 @@ RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
 UNEXPLAINED = 0.5  # a fit with this much error, over the standard deviation, may have taken ripples for noise
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
 CLEAR_LEAD = 0.25  # in score per run: no later step makes up for it
-COMPLEXITY_WEIGHT = 0.7
+COMPLEXITY_WEIGHT = 1.4
 ERROR_WEIGHT = 0.5
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
