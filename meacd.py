@@ -3,7 +3,8 @@
 N. Vauchel, É. Garnier and T. Gomez, "A multi-element non-intrusive Polynomial Chaos method using agglomerative
 clustering based on the derivatives to study irregular and discontinuous Quantities of Interest", Journal of
 Computational Physics 473 (2023) 111763. Sections, equations and symbols below are the paper's: p is a point in
-physical units, x the same point in the unit cube, and B or f the output, in N runs of d inputs.
+physical units, x the same point in the unit cube, and B or f the output, in N runs of d inputs. Section 3.1 places
+a run in three spaces: X = (x), F = (x, f) and D = (f, ∇f). Several outputs at once are our only addition.
 
 The method clusters the runs by their values and slopes, fits a polynomial to each cluster (an element), and trains a
 classifier to say which element a new point lies in. `fit_meacd`, at the end, does it all. For eq. 35 at t = 1000:
@@ -15,10 +16,11 @@ classifier to say which element a new point lies in. `fit_meacd`, at the end, do
 >>> p = sobol_design(256, laws)  # or any table of runs, shape (N, d)
 >>> B = p[:, 1] * np.tanh(1000 * p[:, 0] * p[:, 1])
 >>> model = fit_meacd(p, B, laws, n_connect=10)
->>> model.predict([[-0.3, 1.5], [0.6, 1.2]], theta=0.85).round(2).tolist()
+>>> model.predict([[-0.3, 1.5], [0.6, 1.2]], theta=0.85).round(2).tolist()  # NaN if under 85% sure of the element
 [-1.5, 1.2]
 """
 
+import copy
 import heapq
 import importlib.util
 import itertools
@@ -31,10 +33,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import cdist
-
-if TYPE_CHECKING:
-    from uq_surrogates.inputs import sample as sample
-    from uq_surrogates.piecewise.model import MEACD as MEACD
 
 Array = NDArray[np.floating]
 Indices = NDArray[np.intp]
@@ -123,7 +121,14 @@ def to_unit_cube(p: ArrayLike, laws: Laws) -> Array:
     p = finite_matrix(p, "p")
     if p.shape[1] != len(laws):
         raise ValueError(f"p has shape {p.shape}, but there are {len(laws)} inputs: give one column for each")
-    return np.column_stack([p_m if law is None else law.cdf(p_m) for p_m, law in zip(p.T, laws, strict=True)])
+    x = p.copy()
+    for m, law in enumerate(laws):
+        if law is not None:
+            low, high = law.support()
+            if np.any((p[:, m] < low) | (p[:, m] > high)):
+                raise ValueError(f"column {m} of p leaves its law's range, {low:g} to {high:g}: check the laws' order")
+            x[:, m] = law.cdf(p[:, m])
+    return x
 
 
 def from_unit_cube(x: Array, laws: Laws) -> Array:
@@ -141,7 +146,7 @@ def sobol_design(N: int, laws: Laws) -> Array:
 # Step 2: the global design matrix (section 3.3), and least squares (section 2.3)
 
 RANK_CUTOFF = 1e-13  # singular values under this share of the largest are rounding errors
-LEAST_SLACK = 1e-10  # a leverage h this close to 1 is 1, but for rounding
+LEAST_SLACK = 1e-10  # a diagonal term h of the hat matrix this close to 1 is 1, but for rounding
 
 
 def n_terms(degree: int, d: int) -> int:
@@ -182,7 +187,7 @@ def ols_press(A: ArrayLike, b: ArrayLike) -> tuple[Array, Any]:
     """Algorithm 1: the coefficients that minimise |A C - b|, and their leave-one-out error δ, called PRESS.
 
     A is (N, M), and b is (N,) or (N, outputs). Leading axes on both stack separate problems.
-    δ is infinite if some point has leverage 1, because the other points cannot predict it.
+    δ is infinite if some point has h = 1, because the others cannot predict it. It is averaged over the outputs.
     """
     A = np.asarray_chkfinite(A, dtype=float)
     b = np.asarray_chkfinite(b, dtype=float)
@@ -196,13 +201,14 @@ def ols_press(A: ArrayLike, b: ArrayLike) -> tuple[Array, Any]:
     UtB = U.swapaxes(-1, -2) @ B
     C = Vt.swapaxes(-1, -2) @ (sigma_plus[..., None] * UtB)  # eqs. 10 and 14
     h = np.einsum("...ij,...ij->...i", U, U)  # eq. 16
-    left_out = (U @ UtB - B) / np.maximum(1 - h, LEAST_SLACK)[..., None]
+    Y = U @ UtB  # the fitted values, A C
+    left_out = (Y - B) / np.maximum(1 - h, LEAST_SLACK)[..., None]
     delta = np.mean(left_out**2, axis=(-2, -1))  # eq. 12
-    delta += np.where(h.max(axis=-1) < 1 - LEAST_SLACK, 0, np.inf)
-    return (C[..., 0] if b.ndim < A.ndim else C), delta
+    delta = np.where(h.max(axis=-1) < 1 - LEAST_SLACK, delta, np.inf)
+    return (C[..., 0] if b.ndim < A.ndim else C), delta[()]
 
 
-# Step 3: derivatives (section 3.4)
+# Step 3: derivatives (section 3.4). The search for neighbours is written out; the method resumes at `gradients`.
 
 LEAF_SIZE = 128  # below this many points, comparing all pairs is quicker than halving again
 
@@ -274,8 +280,9 @@ def gradients(x: Array, f: Array, neighbors: Indices, n_neighbors: Range) -> Arr
     F = f[:, None] - f[neighbors]
     fits = [ols_press(A[:, :k], F[:, :k]) for k in range(k_min, k_max + 1)]
     C, delta = zip(*fits, strict=True)
-    k_opt = np.argmin(delta, axis=0)
-    return np.array(C)[k_opt, np.arange(len(x))].reshape(len(x), -1)
+    best = np.argmin(delta, axis=0)  # k_opt - k_min
+    D = np.array(C)[best, np.arange(len(x))]
+    return D.reshape(len(x), -1)
 
 
 # Step 4: the partition and the local models (section 3.5)
@@ -309,15 +316,16 @@ def connected_ward(points: Array, neighbors: Indices) -> Array:
         return math.dist(centre[a], centre[b]) * math.sqrt(2 * size[a] * size[b] / (size[a] + size[b]))
 
     def offer(a: int) -> None:
-        # Ties go to the nearest number: on a plateau, all would otherwise wait for the same cluster.
+        # Among equal distances take the closest index, or a plateau's clusters would all pick one partner: slow.
         if touching[a]:
-            heapq.heappush(offers, min((distance(a, b), abs(a - b), a, b) for b in touching[a]))
+            cheapest = min((distance(a, b), abs(a - b), a, b) for b in touching[a])
+            heapq.heappush(offers, cheapest)
 
     for a in touching:
         offer(a)
     merges = []
     while len(touching) > 1:
-        if not offers:  # the diagram is in several pieces: let them all touch
+        if not offers:  # the diagram is in several pieces, which the paper does not foresee: let them all touch
             for a in touching:
                 touching[a] = touching.keys() - {a}
                 offer(a)
@@ -403,6 +411,8 @@ def select_partition(
             break
     labels = np.empty(len(B), dtype=np.intp)
     for e, (start, stop) in enumerate(best):
+        if stop - start < n_terms(degree[0], d):
+            raise ValueError(f"an element has {stop - start} runs, too few for degree {degree[0]}: lower that degree")
         labels[order[start:stop]] = e
     return labels, [done[element] for element in best]
 
@@ -515,6 +525,8 @@ class PiecewiseModel(NamedTuple):
 
     def predict(self, p: ArrayLike, theta: float = 0.0) -> Array:
         """The output at the points p, (n,) or (n, outputs); NaN where no element has a probability of θ or more."""
+        if not 0 <= theta <= 1:
+            raise ValueError(f"theta is {theta}: give a probability, from 0 to 1")
         x = to_unit_cube(p, self.laws)
         probabilities = self.probabilities(p)
         element = probabilities.argmax(axis=1)
@@ -540,18 +552,20 @@ def fit_meacd(
 ) -> PiecewiseModel:
     """Steps 2 to 5, on the runs at the points p (N, d) with the outputs B, (N,) or (N, outputs).
 
+    As in the paper, B is not rescaled: bring its spread to about 1, or Step 3 overlooks the jumps.
+
     laws : the inputs' distributions. None if p is already in the unit cube.
     n_elements, degree, n_neighbors : the least and the most N_E, n and k. By default k is 3d to 5d, as in section 4.
-    n_connect : k_connect, or None for no connectivity diagram.
-    tol : δ_min, the PRESS at which the search for a partition stops early.
-    classifier : anything with `fit` and `predict_proba`, to be fitted in place of the MLP, which `seed` fixes.
+    n_connect : k_connect. In the connectivity diagram, a run touches that many nearest in X. None: all touch.
+    tol : δ_min, the PRESS, in B's unit squared, at which the search for a partition stops early.
+    classifier : anything with `fit` and `predict_proba`. A copy of it replaces the MLP, which `seed` fixes.
     """
     p = finite_matrix(p, "p")
     B = np.asarray(B, dtype=float)
     N, d = p.shape
     if B.shape[:1] != (N,) or B.ndim > 2:
         raise ValueError(f"p has shape {p.shape} and B {B.shape}: give one row of each per run")
-    f = finite_matrix(np.c_[B], "B")
+    f = finite_matrix(np.column_stack([B]), "B")  # one column per output
     laws = [None] * d if laws is None else laws
     x = to_unit_cube(p, laws)
     if not np.all((x >= 0) & (x <= 1)):
@@ -563,12 +577,12 @@ def fit_meacd(
 
     # Step 2.
     A = design_matrix(x, max(usable_degrees(N, d, degree)))
-    # Step 3. Neighbours are sought in the space F = (x, f), where a jump keeps its two sides apart.
+    # Step 3. Neighbours are sought in the space F, where a jump keeps its two sides apart.
     J = nearest_neighbors(np.c_[x, f], n_neighbors[1])
-    D = gradients(x, f, J, n_neighbors)
-    # Step 4. The diagram is drawn in the space X, and the clusters are formed in the space D = (f, ∇f).
+    derivatives = gradients(x, f, J, n_neighbors)
+    # Step 4. The diagram is drawn in the space X, and the clusters are formed in the space D.
     diagram = nearest_neighbors(x, n_connect) if n_connect else None
-    merges = ward(np.c_[f, D], diagram)
+    merges = ward(np.c_[f, derivatives], diagram)
     labels, models = select_partition(A, B, merges, d, n_elements, degree, tol)
     # Step 5.
     if len(models) == 1:
@@ -576,8 +590,14 @@ def fit_meacd(
     elif classifier is None:
         classifier = select_mlp(x, labels, seed)
     else:
+        classifier = copy.deepcopy(classifier)
         classifier.fit(x, labels)
     return PiecewiseModel(laws, labels, models, classifier)
+
+
+if TYPE_CHECKING:
+    from uq_surrogates.inputs import sample as sample
+    from uq_surrogates.piecewise.model import MEACD as MEACD
 
 
 def __getattr__(name: str) -> Any:

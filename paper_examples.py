@@ -194,7 +194,7 @@ def compare_methods(study: Study, N: int, d: int, effort: Effort) -> dict[str, A
         return (predicted - study.function(x_test)) ** 2
 
     chaos = plain_chaos(x, y, study.chaos_degree)
-    row = {"N": N, "PC degree": chaos.degree, "PC": squares(chaos).mean()}
+    row = {"N": N, "PC degree": chaos.degree, "PC": squares(chaos.__call__).mean()}
     if importlib.util.find_spec("sklearn"):
         row["GBT"] = squares(boosted_trees(study.function, x, effort)).mean()
     model = published(study, x, effort)

@@ -377,7 +377,8 @@ def test_any_classifier_can_replace_the_network():
     classifier = NearestRun()
     model = fit_meacd(x, hyperplane(x), classifier=classifier)
     x_test = random(1000, 2)
-    assert_allclose(model.predict(x_test), hyperplane(x)[classifier.tree.query(x_test)[1]])
+    assert_allclose(model.predict(x_test), hyperplane(x)[spatial.KDTree(x).query(x_test)[1]])
+    assert vars(classifier) == {}  # a copy was fitted
 
 
 def test_several_outputs_share_one_partition():
@@ -455,6 +456,10 @@ def test_figure_11_an_irregular_bifurcation_takes_three_elements_or_more():
         (lambda: fit_meacd(random(30, 2), random(30), degree=(3, 1)), r"degree is \(3, 1\)"),
         (lambda: quick_fit(random(30, 2), random(30)).predict(random(5, 1)), r"p has shape \(5, 1\)"),
         (lambda: fit_meacd(random(30, 2), random(30), n_elements=(0, 5)), "the least from 1 to 30"),
+        (lambda: fit_meacd(random(30, 2), random(30), n_elements=(4, 5), degree=(4, 5)), "too few for degree 4"),
+        (lambda: fit_meacd(random(30, 2) * [1, 2], random(30), SQUARE), "column 1 of p leaves its law's range"),
+        (lambda: quick_fit(random(30, 2), random(30), SQUARE).predict([[-1, 0]]), "column 0 of p leaves"),
+        (lambda: quick_fit(random(30, 2), random(30)).predict([[0, 0]], theta=85), "from 0 to 1"),
         (lambda: ols_press(random(30, 2), random(29)), r"A has shape \(30, 2\) and b \(29,\)"),
         (lambda: design_matrix(random(1000, 20), 10), "lower the degree"),
         (lambda: meacd.ward(random(30_000, 2)), "give n_connect"),

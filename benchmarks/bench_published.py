@@ -25,7 +25,7 @@ class Irregular(NamedTuple):
 
 def in_box(x: Array, low: list[float], high: list[float]) -> Array:
     part = x[:, : len(low)]
-    return ((part > low) & (part < high)).all(1) * 1.0
+    return np.where(((part > low) & (part < high)).all(axis=1), 1.0, 0.0)
 
 
 def foursquare(x: Array) -> Array:
