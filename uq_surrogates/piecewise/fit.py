@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.front_search import find_fronts, front_element
@@ -63,8 +62,8 @@ class Fit(NamedTuple):
                 f[rows] = model(x[rows])
         return f
 
-    def mixture(self, x: Array) -> tuple[Array, Array, Array]:
-        """Each element's probability (E, n), mean (E, n, m), and variance summed over the outputs (E, n)."""
+    def outlook(self, x: Array) -> tuple[Array, Array, Array]:
+        """The belief about a new run, a mixture of E normal laws: weights (E, n), means and stds (E, n, m)."""
         weights = self.weights(x)
         weights = np.where(weights > UNLIKELY, weights, 0)
         means = np.zeros((*weights.shape, self.shares.shape[1]))
@@ -75,20 +74,7 @@ class Fit(NamedTuple):
             if len(rows):
                 means[e, rows] = model(x[rows])
                 variances[e, rows] += self.spread.variance(model, x[rows], misfit[rows], distant[rows])
-        return weights / weights.sum(0), means, variances
-
-    def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        """The belief about a new run, a mixture of E normal laws: weights (E, n), means and stds (E, n, m)."""
-        weights, means, variances = self.mixture(x)
-        return weights, means, np.sqrt(variances[:, :, None] * self.shares[:, None])
-
-    def confidence(self, x: Array) -> Array:
-        """The probability that each prediction is within the margin of a new run, (n,)."""
-        weights, means, variances = self.mixture(x)
-        gaps = np.linalg.norm(means - self(x), axis=2)
-        stds = np.sqrt(variances)
-        close = special.ndtr((self.margin - gaps) / stds) - special.ndtr((-self.margin - gaps) / stds)
-        return np.minimum((weights * close).sum(0), 1)
+        return weights / weights.sum(0), means, np.sqrt(variances[:, :, None] * self.shares[:, None])
 
 
 def routed_errors(partition: Partition, routing: Array) -> Array:
@@ -119,41 +105,33 @@ def price(partition: Partition) -> float:
     return FRONT_PRICE if isinstance(partition.elements[0].model, Front) else 1
 
 
-def priced_risk(partition: Partition, rows: Mask) -> float:
-    """The mean risk of the local models on some runs, times the price of having chosen them."""
-    risks = map(partition.data.risk, partition.elements, partition.own.T & rows)
-    return price(partition) * sum(risks) / rows.sum()
-
-
 def assemble(whole: Partition, found: Partition, least: int, fronts: bool = True) -> Fit:
-    """Of one polynomial, the partition that was found, and fronts, whichever predicts best.
+    """Of one polynomial, the partition that was found, and fronts, whichever predicts best, the gate's mistakes counted.
 
-    `least` is the least number of elements. The gate's mistakes count against a partition.
+    `least` is the least number of elements.
     """
-    clean = whole.elements[0].rows  # an outlier would hide every difference
-    rivals = [found] if least > 1 else [whole, *(find_fronts(found, clean) if fronts else [found])]
-    best = None
-    least_risk = math.inf
-    for rival in sorted(rivals, key=len):
-        risk = priced_risk(rival, clean)
-        if risk >= least_risk:
-            continue
-        gate, routing = fit_gate(rival)
-        risk += MISROUTING * max((routed_errors(rival, routing) - rival.error)[clean].mean(), 0)
-        if risk < least_risk:
-            least_risk = risk
-            best = (rival, gate, routing)
-    assert best is not None
+    if least > 1:
+        return finish(found, *fit_gate(found))
+    best = (whole, *fit_gate(whole))
+    least_risk = whole.risk()
+    for rival in sorted(find_fronts(found) if fronts else [found], key=len):
+        risk = price(rival) * rival.risk()
+        if risk < least_risk:  # or else no gate can save it
+            gate, routing = fit_gate(rival)
+            risk += MISROUTING * max(routed_errors(rival, routing).mean() - rival.error.mean(), 0)
+            if risk < least_risk:
+                least_risk = risk
+                best = (rival, gate, routing)
     return finish(*best)
 
 
 def refit(fit: Fit, whole: Partition) -> Fit:
-    """The same elements, gate and levels, with polynomials for other outputs: those that `whole` was fitted to."""
+    """The same elements and gate, with models for other outputs: those that `whole` was fitted to."""
     data = whole.data
     elements = []
     for model, rows in zip(fit.models, fit.rows, strict=True):
         if isinstance(model, Front):
-            front = fit_front(data.x[rows], data.f[rows], model.level, data.degree, len(model.c), None, steps=0)
+            front = fit_front(data.x[rows], data.f[rows], model.level, data.degree, len(model.c))
             elements.append(front_element(data, front, rows))
         else:
             elements.append(data.element(rows))

@@ -15,19 +15,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.polynomial import legendre
-from scipy import linalg
 from scipy.linalg import blas, lapack
 
 from meacd import Array
 from uq_surrogates.piecewise.expansion import JITTER, Basis, Expansion, expand, leverage
+from uq_surrogates.piecewise.outputs import leading_components
 
 PROFILE_DEGREE = 24  # in s: enough for five digits of a tanh
 COMPONENTS = 6  # of many outputs, the principal components that place the front
 LEVEL_TERMS = 100  # at most
-SIGNIFICANT = 2  # standard deviations from zero, for a term of the level to stay and to bring in others
+SIGNIFICANT = 3  # standard deviations from zero, for a term of the level to stay and to bring in others
 OWN_SCALE = 1.5  # a term's prior standard deviation, over its size in the last fit
-NEW_SCALE = 0.3  # that of a new term, over the size of the term one degree below
+NEW_SCALE = 0.15  # that of a new term, over the size of the term one degree below
 FIRST_DAMPING = 1e-3  # Marquardt's
+STEPS = 12  # at most, under one profile
 RETRIES = 6  # of a step, each with ten times the damping
 MIN_GAIN = 0.02  # the steps end with one that cuts the misfit by less than this share
 INSIDE = 0.02  # a run is inside a front where the profile has this share of its greatest steepness ...
@@ -67,10 +68,11 @@ class Level(NamedTuple):
         """The profile's inputs (x, s), shape (n, d + 1)."""
         return np.c_[x, squash(self(x))]
 
-    def grown(self, variance: Array) -> Self:
-        """The linear terms, those that are significant given their variance, and those one degree above these."""
+    def grown(self, root: Array) -> Self:
+        """The linear terms, those that are significant under the covariance root.T @ root, and those just above."""
         k = self.basis.k
         d = k.shape[1]
+        variance = (root**2).sum(0)
         size = np.sqrt(self.w**2 + variance)
         linear = k.sum(1) <= 1
         significant = self.w**2 > SIGNIFICANT**2 * variance
@@ -169,14 +171,6 @@ def slide(design: Design, f: Array, level: Level, penalty: Array, steps: int) ->
     return best
 
 
-def components(f: Array) -> Array:
-    """The leading principal components of the outputs, (n, q)."""
-    if f.shape[1] <= COMPONENTS:
-        return f
-    U, sizes, _ = linalg.svd(f - f.mean(0), full_matrices=False)
-    return (U * sizes)[:, :COMPONENTS]
-
-
 class Front(NamedTuple):
     """A level and a profile, fitted to n runs. It stands wherever an `Expansion` does."""
 
@@ -191,6 +185,10 @@ class Front(NamedTuple):
     @property
     def noise(self) -> float:
         return self.profile.noise
+
+    @property
+    def error(self) -> float:
+        return self.squares.mean()
 
     @property
     def degree(self) -> int:
@@ -238,14 +236,12 @@ def inverse_root(precision: Array) -> Array:
     return lapack.dtrtri(lapack.dpotrf(precision, lower=1)[0], lower=1)[0]
 
 
-def fit_front(
-    x: Array, f: Array, level: Level, degree: int, max_terms: int, like: Expansion | None, steps: int
-) -> Front:
-    """Choose a profile for the runs x (n, d) and f (n, m) under a level, then slide the level by some steps."""
+def fit_front(x: Array, f: Array, level: Level, degree: int, max_terms: int, like: Expansion | None = None) -> Front:
+    """Choose a profile for the runs x (n, d) and f (n, m) under a level, then slide the level under that profile."""
     degrees = np.r_[np.full(x.shape[1], degree), PROFILE_DEGREE]
     profile = expand(level.extend(x), f, degrees, max_terms, like)
     design = Design(x, profile.basis, level.basis)
-    few = slide(design, components(f), level, profile.penalty, steps)
+    few = slide(design, leading_components(f, COMPONENTS), level, profile.penalty, STEPS)
     precision, _, coupling = few.linearise(level.scale)
 
     fit = Projection(design, f, profile.penalty, few.w)

@@ -15,7 +15,8 @@ from uq_surrogates.piecewise.fronts import Front, Model
 NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
 SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
 MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
-UNSEEN_TERM = 0.1  # the variance of the first term that a grid hides, over that of the last two that it shows
+UNSEEN_TERM = 0.15  # the variance of a Legendre term with a coefficient of 1, roughly
+TINY = 1e-300
 COARSE = 12  # levels: a finer grid hides only terms that no model has
 
 
@@ -43,9 +44,11 @@ class Spread:
         sizes = (expansion.coefficients**2).sum(1)
         variance = np.zeros(len(x))
         for j, values in self.grid.items():
-            last = expansion.basis.k[:, j] >= max(len(values) - 2, 1)
+            by_degree = np.bincount(expansion.basis.k[:, j], sizes, len(values))[:0:-1]  # from the highest down to 1
+            last = by_degree[:2].sum()  # in pairs, since a symmetry may silence every other degree
+            fall = last / max(by_degree[2:4].sum(), last, TINY)
             rank = np.interp(x[:, j], values, np.arange(len(values)))
-            variance += UNSEEN_TERM * sizes[last].sum() * np.sin(np.pi * rank) ** 2
+            variance += UNSEEN_TERM * last * fall * np.sin(np.pi * rank) ** 2
         return variance
 
     def variance(self, model: Model, x: Array, misfit: Array, distant: Array) -> Array:
