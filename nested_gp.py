@@ -1,21 +1,22 @@
 """Gaussian process regression for nested code networks: a minimal reference.
 
 It follows "GPR for nested code networks" in G. Perrin, Goal-oriented designs for statistical learning in high
-dimension (Séminaire Phimeca, 2019). Each section below bears the title of its slide.
+dimension (Séminaire Phimeca, 2019). Sections bear the slides' titles; "Remarks" is moved up, since the global
+designs need it.
 
 A simulator is a loop-free network of codes whose results can be seen. Each code is replaced by a Gaussian process,
 their errors are carried to the final output, and the next runs go where they help most.
 
-    import numpy as np
-    from nested_gp import Code, fit_nested_gp, predict
+>>> import numpy as np
+>>> from nested_gp import Code, fit_nested_gp, predict
+>>> y1 = Code("y1", lambda x: np.sin(3 * x), ("x",), cost=2)
+>>> y2 = Code("y2", lambda y1: np.cos(4 * y1), ("y1",))
+>>> network = fit_nested_gp({"x": (-1, 1)}, [y1, y2], n_start=8, budget=30, strategy="best")
+>>> y_hat, std = predict(network, [[0.3]])  # cos(4 sin(0.9)) = -1.000
+>>> y_hat.round(2).tolist()
+[[-1.0]]
 
-    codes = [
-        Code("y1", lambda x: np.sin(3 * x), ("x",), cost=2),
-        Code("y2", lambda y1: np.cos(4 * y1), ("y1",)),
-    ]
-    network = fit_nested_gp({"x": (-1, 1)}, codes, n_start=8, budget=30, strategy="best")
-    y_hat, std = predict(network, [[0.3]])  # cos(4 sin(0.9)) = -1.000
-
+𝒳 is the runs so far; μ_i + ε_i is code i's GP given 𝒳, as mean plus error; Y_nest is their composition.
 Shapes: n points, d numbers read by a code, m numbers in its result (1 for a scalar), q independent errors.
 """
 
@@ -38,6 +39,7 @@ LOG_LENGTHS = (-4.0, 4.0)  # bounds on a correlation length: from 2% to 55 times
 LOG_STEP = 1e-4  # of the likelihood's finite differences: well above its rounding errors
 N_HYPERCUBES = 50  # a space-filling design is the best of this many
 N_CLOUD = 512  # points that stand for 𝕏, in integrals and as candidates for the next run
+FLOOR = 1e-100  # under every variance, so that runs still spread out while all the results are equal
 SAME_POINT = 1e-9  # points closer than this, in units of the runs' range, differ only by rounding
 
 
@@ -47,14 +49,25 @@ SAME_POINT = 1e-9  # points closer than this, in units of the runs' range, diffe
 class Code(NamedTuple):
     """A code y_i. `inputs` names what it reads: inputs of the network, or other codes.
 
-    `function` takes one array per name, with a row per run, and returns (n,) or (n, m). `cost` is τ_i, the cost
-    of one run in any unit.
+    `function` takes one array per name, in that order and with a row per run, and returns (n,) or (n, m). `cost` is
+    τ_i, the cost of one run in any unit.
     """
 
     name: str
     function: Callable[..., ArrayLike] | None
     inputs: Sequence[str]
     cost: float = 1.0
+
+
+def check_structure(inputs: Sequence[str], codes: Sequence[Code]) -> None:
+    """Each code reads only what comes before it, so there is no loop, and only the last is read by no other."""
+    known = list(inputs)
+    for code in codes:
+        if code.name in known or not set(code.inputs) <= set(known) or not code.cost > 0:
+            raise ValueError(f"code {code.name!r} needs a new name, a positive cost and a tuple of inputs in {known}")
+        if code is not codes[-1] and not any(code.name in other.inputs for other in codes):
+            raise ValueError(f"no code reads {code.name!r}: only the output, listed last, may go unread")
+        known.append(code.name)
 
 
 def arguments(values: Values, names: Sequence[str]) -> Array:
@@ -66,9 +79,10 @@ def run_code(code: Code, values: Values) -> Array:
     """Call a code, which gets scalars as (n,) and vectors as (n, m). Returns (n, m)."""
     if code.function is None:
         raise ValueError(f"code {code.name!r} has no function")
-    columns = [values[name] for name in code.inputs]
-    n = len(columns[0])
-    result = np.asarray(code.function(*(c[:, 0] if c.shape[1] == 1 else c for c in columns)), dtype=float)
+    copies = [values[name].copy() for name in code.inputs]  # a code may change its arguments
+    given = [copy[:, 0] if copy.shape[1] == 1 else copy for copy in copies]
+    result = np.asarray(code.function(*given), dtype=float)
+    n = len(given[0])
     if result.shape[:1] != (n,) or result.ndim > 2 or not np.isfinite(result).all():
         raise ValueError(f"code {code.name!r} must return finite numbers, ({n},) or ({n}, m), not {result!r}")
     return result.reshape(n, -1)
@@ -94,7 +108,7 @@ def run_network(codes: Sequence[Code], inputs: Values) -> Values:
 
 
 class Node(Protocol):
-    """All that the method asks of μ_i + ε_i, the surrogate of one code. X is (n, d)."""
+    """All that prediction asks of μ_i + ε_i, the surrogate of one code. X is (n, d)."""
 
     def mean(self, X: Array) -> Array:
         """μ_i, (n, m)."""
@@ -106,11 +120,14 @@ class Node(Protocol):
         """E, (n, m, q), such that ε_i(x) = E ξ, with ξ a vector of q independent standard normal variables."""
 
 
-class Kernel(NamedTuple):
-    """The covariance, given the runs, that the errors `which` of a node share, in any one unit."""
+class Covariance(NamedTuple):
+    """The covariance given the runs, up to a factor, of the entries ξ[which] of a node's errors.
+
+    The designs need it. In a GaussianProcess all the errors share one; other nodes may have several.
+    """
 
     which: slice
-    covariance: Array  # (a, b), between two sets of points A and B
+    matrix: Array  # (a, b), between two sets of points A and B
     variance: Array  # (a,), at A
     noise: float  # the variance that a run cannot remove
 
@@ -125,7 +142,8 @@ class GaussianProcess:
     """A textbook GP, conditioned on the runs X, (N, d), and Y, (N, m). The slides leave its form open.
 
     The prior has the mean of the runs, and the covariance Σ k(x, x'): Σ, (m, m), between the columns of Y, and
-    Matérn's k between points. Both are of maximum likelihood. With K = k(X, X) and k* = k(x, X),
+    Matérn's k between points. k's lengths maximise the columns' likelihood, and Σ does given k. With K = k(X, X) and
+    k* = k(x, X),
 
         μ(x) = mean + k* K⁻¹ (Y - mean),        cov(ε(x), ε(x')) = Σ (k(x, x') - k* K⁻¹ k*'ᵀ).
 
@@ -146,10 +164,11 @@ class GaussianProcess:
         start = min(starts, key=self.condition)
         bounds = [LOG_LENGTHS] * len(start)
         best = optimize.minimize(self.condition, start, method="L-BFGS-B", bounds=bounds, options={"eps": LOG_STEP})
-        self.condition(best.x)
+        self.condition(best.x)  # the optimiser's last try need not be its best
 
         # Σ = whiteᵀ white / N = root rootᵀ. Columns that move together share one error.
-        self.root = linalg.qr(self.white, mode="economic")[1].T / np.sqrt(len(X))
+        R = linalg.qr(self.white, mode="economic")[1]
+        self.root = R.T / np.sqrt(len(X))
         self.alpha = linalg.solve_triangular(self.L.T, self.white)  # K⁻¹ (Y - mean)
 
     def condition(self, log_lengths: Array) -> float:
@@ -157,7 +176,7 @@ class GaussianProcess:
         self.lengths = self.ranges * np.repeat(np.exp(log_lengths), self.widths)
         N = len(self.X)
         self.L = linalg.cholesky(self.correlation(self.X, self.X) + NUGGET * np.eye(N), lower=True)
-        self.white = linalg.solve_triangular(self.L, self.Y - self.level, lower=True)
+        self.white = linalg.solve_triangular(self.L, self.Y - self.level, lower=True)  # the runs, decorrelated
         variances = np.mean(self.white**2, axis=0)[np.ptp(self.Y, axis=0) > 0]  # a constant column tells nothing
         log_variance = np.log(variances).sum() / max(len(variances), 1)
         return float(N / 2 * log_variance + np.log(self.L.diagonal()).sum())
@@ -186,10 +205,9 @@ class GaussianProcess:
     def errors(self, X: Array) -> Array:
         return np.sqrt(self.variance(X) + NUGGET)[:, None, None] * self.root
 
-    def covariances(self, A: Array, B: Array) -> list[Kernel]:
-        """One Kernel, since all the errors share k."""
+    def covariances(self, A: Array, B: Array) -> list[Covariance]:
         covariance = self.correlation(A, B) - self.explained(A).T @ self.explained(B)
-        return [Kernel(slice(None), covariance, self.variance(A), NUGGET)]
+        return [Covariance(slice(None), covariance, self.variance(A), NUGGET)]
 
 
 class Network(NamedTuple):
@@ -206,7 +224,7 @@ class Network(NamedTuple):
 
 
 def realise(network: Network, X: ArrayLike, M: int, draw: Callable[[tuple[int, int]], Array]) -> Values:
-    """M realisations Y_nest(ω_m) of every code's result at X, each as (n, M, m).
+    """M realisations Y_nest(ω) of every code's result at X, each as (n, M, m).
 
     `draw((M, q))` gives standard normal numbers. A prediction calls each code at one point only, so all that it
     needs of a realisation of ε_i is a normal vector.
@@ -221,7 +239,7 @@ def realise(network: Network, X: ArrayLike, M: int, draw: Callable[[tuple[int, i
 
 
 def predict(network: Network, X: ArrayLike, M: int = 100, seed: int = 0) -> tuple[Array, Array]:
-    """ŷ = (1/M) Σ Y_nest(ω_m), and the standard deviation of the realisations. Both are (n, m)."""
+    """ŷ, the mean of M realisations of Y_nest, and their standard deviation. Both are (n, m)."""
     realisations = realise(network, X, M, np.random.default_rng(seed).standard_normal)[network.output]
     return realisations.mean(axis=1), realisations.std(axis=1)
 
@@ -326,14 +344,14 @@ class VarianceReduction:
     Whatever it returns, a run at x takes away the fraction cov(x', x)² / (var(x') var(x)) of the variance of that
     code's errors at x'. So no code is called, and a batch is chosen by conditioning on one run after another.
 
-    The integral is a sum over a cloud of a points x', whose first c are the candidates. `kernels` hold the
-    covariances between the two, (a, c). `shares`, (a, q), is what each of the code's errors adds to the integral.
+    We hold the μ_i fixed, and take the integral as a sum over a cloud of n points, whose first c are the candidates.
+    `covariances` are between the two, (n, c). `shares`, (n, q), is what each of the code's errors adds to the sum.
     """
 
-    def __init__(self, kernels: Sequence[tuple[slice, Array, Array, float]], shares: Array, candidates: Candidates):
+    def __init__(self, covariances: Sequence[Covariance], shares: Array, candidates: Candidates) -> None:
         self.candidates = candidates
         self.terms = []
-        for which, covariance, variance, noise in kernels:
+        for which, covariance, variance, noise in covariances:
             weights = shares[:, which].sum(axis=1) / (variance + noise)
             self.terms.append((weights, covariance, noise))
         self.gains = self.integrate()
@@ -342,7 +360,8 @@ class VarianceReduction:
         """The gain of each candidate, (c,); none for a point that has been run."""
         gains = np.zeros(len(self.candidates.points))
         for weights, covariance, noise in self.terms:
-            gains += weights @ covariance**2 / (np.abs(covariance.diagonal()) + noise)
+            variance = np.abs(covariance.diagonal()) + noise
+            gains += weights @ covariance**2 / variance
         return gains * self.candidates.new()
 
     def add(self, i: int) -> None:
@@ -357,7 +376,10 @@ class VarianceReduction:
 
 
 def chained_i_optimal(reductions: Mapping[str, VarianceReduction]) -> Iterator[Pick]:
-    """The point x at which running all the codes leaves the least integrated variance, again and again."""
+    """The point x at which running all the codes leaves the least integrated variance, again and again.
+
+    Not knowing the true results at x, we count on each code being run at the μ_j(x).
+    """
     while any(reduction.gains.any() for reduction in reductions.values()):
         gains = np.sum([reduction.gains for reduction in reductions.values()], axis=0)
         i = int(gains.argmax())
@@ -383,7 +405,7 @@ def design(
 ) -> Iterator[Pick]:
     """The next runs, best first, as rows of the cloud."""
     linear = linearise(network, cloud)
-    shares = np.sum(linear.effects[network.output] ** 2, axis=1)  # (n, Q): the variances of a vector's columns add
+    shares = np.sum(linear.effects[network.output] ** 2, axis=1) + FLOOR  # (n, Q): a vector's variances add
     candidates = {}
     reductions = {}
     for name, gp in gps.items():
@@ -428,8 +450,11 @@ def fit_nested_gp(
     """
     if strategy not in ("clustering", "chained", "best"):
         raise ValueError(f'strategy must be "clustering", "chained" or "best", not {strategy!r}')
-    rng = np.random.default_rng(seed)
+    if n_start < 2:
+        raise ValueError(f"n_start must be 2 or more, not {n_start}")
     inputs = list(bounds)
+    check_structure(inputs, codes)
+    rng = np.random.default_rng(seed)
     low, high = np.transpose(list(bounds.values()))
     wiring = {code.name: code.inputs for code in codes}
     costs = {code.name: code.cost for code in codes}
@@ -445,7 +470,7 @@ def fit_nested_gp(
         network = Network(inputs, wiring, dict(gps))
         watch(n_start * sum(costs.values()) + spent, network)
         cloud = low + (high - low) * stats.qmc.Sobol(len(inputs), rng=rng).random(N_CLOUD)
-        pick = next(design(network, gps, costs, cloud, strategy), {})
+        pick = next(design(network, gps, costs, cloud, strategy), {})  # a batch of one; more picks make a larger one
         spent += sum(costs[name] for name in pick)
         if not pick or spent > budget:
             return network

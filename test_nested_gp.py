@@ -1,6 +1,6 @@
 """A tour of the slides "GPR for nested code networks", in their order. It needs only nested_gp.py beside it."""
 
-import textwrap
+import doctest
 
 import numpy as np
 import pytest
@@ -73,10 +73,7 @@ def noisy_square(first_std, second_std):
 
 
 def test_the_example_in_the_docstring_runs():
-    example = nested_gp.__doc__[nested_gp.__doc__.index("    import numpy") : nested_gp.__doc__.index("Shapes")]
-    names = {}
-    exec(textwrap.dedent(example), names)
-    assert names["y_hat"].item() == pytest.approx(np.cos(4 * np.sin(0.9)), abs=1e-3)
+    assert doctest.testmod(nested_gp) == (0, 7)
 
 
 # Existence of a code structure
@@ -92,6 +89,11 @@ def test_results_may_be_scalars_or_vectors():
     assert_array_equal(values["y"], [[3], [7]])
 
 
+def test_a_code_cannot_spoil_its_runs():
+    values = run_network([Code("y", lambda x: np.negative(x, out=x), ("x",))], by_name(["x"], GRID))
+    assert_array_equal(values["x"], GRID)
+
+
 @pytest.mark.parametrize(
     ("work", "message"),
     [
@@ -100,6 +102,11 @@ def test_results_may_be_scalars_or_vectors():
         (lambda: fit_nested_gp(LINE, [Code("y", lambda x: x * np.nan, ("x",))], 4), "finite"),
         (lambda: fit_nested_gp(LINE, [Code("y", lambda x: x[:2], ("x",))], 4), r"\(4,\) or \(4, m\)"),
         (lambda: fit_nested_gp(LINE, CHAIN, 4, strategy="greedy"), "strategy"),
+        (lambda: fit_nested_gp(LINE, CHAIN, 1), "n_start"),
+        (lambda: fit_nested_gp(LINE, CHAIN[::-1], 4), r"'y3' needs .* inputs in \['x'\]"),
+        (lambda: fit_nested_gp(LINE, [CHAIN[0]._replace(name="x")], 4), "a new name"),
+        (lambda: fit_nested_gp(LINE, [CHAIN[0]._replace(cost=0)], 4), "a positive cost"),
+        (lambda: fit_nested_gp(LINE, [CHAIN[0], CHAIN[0]._replace(name="z")], 4), "no code reads 'y1'"),
     ],
 )
 def test_bad_input_is_refused(work, message):
@@ -129,7 +136,7 @@ def test_a_node_is_its_prior_conditioned_on_the_runs():
 
     assert_allclose(gp.mean(X), Y, atol=1e-5)
     assert_allclose(gp.mean(new), Y.mean(axis=0) + k @ inverse @ centred, atol=1e-7)
-    assert_allclose(gp.covariances(new, new[:3])[0].covariance, correlation[:, :3], atol=1e-9)
+    assert_allclose(gp.covariances(new, new[:3])[0].matrix, correlation[:, :3], atol=1e-9)
     errors = gp.errors(new)
     assert_allclose(errors @ errors.transpose(0, 2, 1), correlation.diagonal()[:, None, None] * sigma, rtol=1e-4)
 
@@ -342,6 +349,12 @@ def test_every_design_spends_its_budget_and_cuts_the_error(enriched):
 def test_chained_runs_pass_on_true_results_and_the_others_run_apart(enriched):
     for strategy, network in enriched.items():
         assert np.array_equal(network.nodes["y2"].X, network.nodes["y1"].Y) == (strategy == "chained")
+
+
+def test_equal_first_results_do_not_end_the_enrichment():
+    codes = [Code("y", lambda x: np.maximum(x - 0.9, 0), ("x",))]
+    assert not fit_nested_gp(LINE, codes, 4).nodes["y"].Y.any()
+    assert fit_nested_gp(LINE, codes, 4, budget=20).nodes["y"].Y.any()
 
 
 def test_best_i_optimal_spares_the_costly_code_and_counts_its_cost():

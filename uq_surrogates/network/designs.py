@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from nested_gp import (
+    FLOOR,
     Candidates,
     Pick,
     Values,
@@ -36,7 +37,6 @@ BLURRED = 0.02  # a predicted curve that is unsure by this share of its range ma
 THRESHOLD_POINTS = 2**14  # among which those in doubt about a threshold are sought
 MISTRUST = 0.1  # the chance given to error bars being too narrow, so that runs also look for other failure regions
 WIDER = 3.0  # by this factor
-FLOOR = 1e-100  # under every share of the variance, so that with nothing to learn the runs still spread out
 
 
 def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:

@@ -94,8 +94,9 @@ class Fitted:
 
     def linear(self, code: str, X: Array) -> Array:
         """The mean and the standard deviation of Y_nest^lin, (2, n, m)."""
-        network = self.network([code])
+        return self._linear(self.network([code]), code, X)
 
+    def _linear(self, network: Network, code: str, X: Array) -> Array:
         def moments(rows: Array) -> Array:
             linear = linearise(network, rows)
             return np.stack([linear.means[code], linear.std(code)], axis=1)
@@ -135,8 +136,11 @@ class Fitted:
         """The expected RMS error over the standard deviation, where the codes have a result; the RMS over columns."""
         squares: list[float] = []
         for code in final_codes(self.wiring):
+            network = self.network([code])
+            frank = {name: node.frank() for name, node in self.emulated.items()}
             X = self.survey[~self.failing(code, self.survey)]
-            error = np.sqrt(np.mean(self.linear(code, X)[1] ** 2, axis=0)) if len(X) else np.ones(1)
+            std = self._linear(network._replace(nodes={**network.nodes, **frank}), code, X)[1]
+            error = np.sqrt(np.mean(std**2, axis=0)) if len(X) else np.ones(1)
             size = np.hypot(self.spread(code), error)
             squares.extend((error[size > 0] / size[size > 0]) ** 2)
         return float(np.sqrt(np.mean(squares or 0)))

@@ -5,13 +5,14 @@ they lie side by side in one array X, (n, d).
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nested_gp import Code
 from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS
+from uq_surrogates.laws import Law
 from uq_surrogates.network.wiring import Wiring, leading_to, read_target
 from uq_surrogates.runs import Runs, Shape, exact_keys, read_results
 from uq_surrogates.tables import Array, Mask, read_numbers
@@ -71,12 +72,13 @@ def evaluate(formula: Code, arguments: Arguments, shape: Shape | None) -> Array:
 class Logbook:
     """A ledger of runs for each code, and the arguments at which each has failed, which users may clear."""
 
-    def __init__(self, inputs: Sequence[str], wiring: Wiring) -> None:
-        self.inputs = inputs
+    def __init__(self, laws: Mapping[str, Law], wiring: Wiring) -> None:
+        self.inputs = list(laws)
         self.wiring = wiring
         self.ledgers: dict[str, Runs] = {}
         self.failed: dict[str, Arguments] = {}
-        self._argument_shapes: dict[str, Shape] = dict.fromkeys(inputs, ())
+        self._argument_shapes: dict[str, Shape] = dict.fromkeys(laws, ())
+        self._many_valued = {name for name, law in laws.items() if not law.discrete or len(law.values) >= MIN_RUNS}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -102,14 +104,15 @@ class Logbook:
         """How many more points the code can hold."""
         return MAX_RUNS - self.count_distinct(name)
 
-    def starved(self, names: Iterable[str]) -> dict[str, int]:
-        """Those of these codes that have too few distinct runs for a fit, with their number.
+    def starved(self, costly: Collection[str]) -> dict[str, int]:
+        """Those of the costly codes that have too few distinct runs for a fit, with their number.
 
-        A code that reads a yes/no result can never have three, so it is enough that one code has.
+        One run is enough for a code that may never get more, since it reads only constants or yes/no answers.
         """
-        counts = {name: self.count_distinct(name) for name in names}
-        least = 1 if max(counts.values(), default=0) >= MIN_RUNS else MIN_RUNS
-        return {name: count for name, count in counts.items() if count < least}
+        results = {name: set(exact_keys(self.ledgers[name].y)) for name in costly if self.count(name)}
+        many_valued = self._many_valued | {name for name in results if len(results[name]) >= MIN_RUNS}
+        least = {name: MIN_RUNS if many_valued.intersection(self.wiring[name]) else 1 for name in costly}
+        return {name: self.count_distinct(name) for name in costly if self.count_distinct(name) < least[name]}
 
     def table(self, name: str) -> tuple[Array, Array, list[Shape]]:
         """A code's runs as X, (n, d), and Y, (n, m), and the shapes of its arguments."""

@@ -45,7 +45,7 @@ class NestedGP:
         self._names = self._inputs.names
         self._codes = read_codes(self._names, codes)
         self._wiring = wire(self._codes)
-        self._logbook = Logbook(self._names, self._wiring)
+        self._logbook = Logbook(dict(zip(self._names, self._inputs.laws, strict=True)), self._wiring)
         self._emulated: dict[str, Emulated] = {}
         self._latest: tuple[object, Fitted] | None = None  # the last fit, and the state that it was made in
         self.seed = read_seed(seed)
@@ -230,8 +230,8 @@ class NestedGP:
         if starved:
             retry = ", or empty failed_ to try its points again" if self.failed_ else ""
             raise ValueError(
-                f"the model is not fitted: these codes have too few runs at different arguments: {starved}. "
-                f"Call fit or tell with {MIN_RUNS} or more points{retry}"
+                f"the model is not fitted: each code needs runs at {MIN_RUNS} different arguments, but these have "
+                f"fewer: {starved}. Call fit or tell with points at which their arguments differ{retry}"
             )
         for name in self._costs():
             node = self._emulated.get(name)

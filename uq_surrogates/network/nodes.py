@@ -4,6 +4,7 @@ A *curve* is a result of more than MAX_VECTOR columns. An emulator that reads on
 coordinates along the few directions in which the curves that it was run on differ most.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ class FewRuns(GaussianProcess):
         self.units = units
         super().__init__(points, np.array([Y[inverse.ravel() == i].mean(axis=0) for i in range(len(points))]))
         self.left_out = Y - self.Y[::-1][inverse.ravel()]
+        self.caution = np.ones(Y.shape[1])
         self.scatter = np.sqrt(np.mean((Y - self.mean(X)) ** 2, axis=0))
         self.root = (np.ptp(Y, axis=0) if len(points) > 1 else np.abs(Y).max(axis=0))[:, None]
 
@@ -110,6 +112,7 @@ class Emulated:
         views = [View(X, shapes, own_units) for own_units in choices]
         fits = [(view, self._fit(view, seed, start)) for view in views]
         self.view, self.emulator = min(fits, key=lambda fit: np.sum((fit[1].left_out / ranges(Y)) ** 2))
+        self.caution = np.ones(Y.shape[1])
         self.n_errors = self.errors(X[:1]).shape[2]
 
     def _fit(self, view: View, seed: int, start: "Emulated | None") -> Any:
@@ -132,7 +135,13 @@ class Emulated:
         return self._where_finite(self.emulator.jacobian, X) @ (self.view.matrix.T @ directions)
 
     def errors(self, X: Array) -> Array:
-        return self._where_finite(self.emulator.errors, X)
+        return self._where_finite(self.emulator.errors, X) / self.caution[:, None]
+
+    def frank(self) -> "Emulated":
+        """The same node with errors of the size to expect, without the margin that makes intervals hold."""
+        node = copy.copy(self)
+        node.caution = self.emulator.caution
+        return node
 
     def _where_finite(self, method: Any, X: Array) -> Array:
         """The method's result, and NaN in the rows for which a formula upstream has given no value."""

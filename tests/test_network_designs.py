@@ -1,0 +1,133 @@
+"""Where NestedGP runs its codes."""
+
+import copy
+import logging
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from scipy.spatial.distance import pdist
+from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, coverage, error, points, run, without_functions
+
+from nested_gp import Code, NestedGP, minimax
+from uq_surrogates.network import designs
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    model = NestedGP(INPUTS, CODES)
+    return model.fit(model.sample(14))
+
+
+@pytest.fixture
+def model(fitted):
+    return copy.deepcopy(fitted)
+
+
+def test_the_start_is_a_latin_hypercube_with_small_gaps():
+    law = stats.norm(5, 2)
+    X = NestedGP({"a": (0, 1), "b": law}, CODES).sample(20)
+    u, cloud = np.column_stack([X[:, 0], law.cdf(X[:, 1])]), points(5000)
+    assert_allclose(np.sort(u, axis=0).T, [np.arange(0.025, 1, 0.05)] * 2, atol=0.0125)
+    others = [minimax(stats.qmc.LatinHypercube(2, rng=seed).random(20), cloud) for seed in range(20)]
+    assert minimax(u, cloud) < min(others)
+
+
+@pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
+def test_enrichment_keeps_to_its_budget_and_stays_honest_on_average(strategy):
+    coverages = []
+    for seed in range(3):
+        model = NestedGP(INPUTS, CODES, seed).fit(points(14, seed=seed))
+        before = error(model.predict(TEST), TRUTH)
+        posterior = model.enrich(42.5, strategy).posterior(TEST)
+        assert 56 + 38.5 < model.cost_ <= 56 + 42.5
+        assert error(posterior.mean, TRUTH) < before / 5
+        coverages.append(coverage(posterior, TRUTH))
+    assert np.mean(coverages) > 0.85
+
+
+def test_chained_runs_pass_on_true_outputs(model):
+    runs = model.enrich(12, "chained").runs_
+    assert_array_equal(runs["join"].arguments, [runs["source"].values, runs["branch"].values])
+
+
+def test_best_favours_the_cheaper_of_two_like_codes():
+    codes = [
+        Code("dear", lambda a: np.abs(a - 0.4), ("a",), cost=50),
+        Code("cheap", lambda b: np.abs(b - 0.4), ("b",)),
+        Code("sum", np.add, ("dear", "cheap")),
+    ]
+    model = NestedGP(INPUTS, codes)
+    asked = model.fit(model.sample(10)).ask(12)
+    assert len(asked["cheap"][0]) > 2 * len(asked.get("dear", [[]])[0])
+
+
+def test_clustering_stays_where_upstream_codes_reach(model):
+    source, branch = model.ask(10, "clustering")["join"]
+    assert_allclose(branch, np.cos(3 * source), atol=0.05)
+
+
+@pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
+def test_ask_and_tell_serve_codes_that_run_elsewhere(fitted, strategy):
+    model = NestedGP(INPUTS, without_functions(CODES)).tell(fitted.runs_)
+    assert_array_equal(model.predict(TEST), fitted.predict(TEST))
+    asked, functions = model.ask(8, strategy), {code.name: code.function for code in CODES}
+    assert sum(len(arguments[0]) for arguments in asked.values()) == (8 if strategy == "best" else 24)
+    assert pdist(np.column_stack(asked["source"])).min() > 0.05
+    model.tell({name: (arguments, functions[name](*arguments)) for name, arguments in asked.items()})
+    assert error(model.predict(TEST), TRUTH) < error(fitted.predict(TEST), TRUTH) / 2
+
+
+def test_a_smeared_shock_is_never_passed_to_a_code():
+    codes = [
+        Code("shock", lambda a, b: (1 + b[:, None]) * np.less(TIMES, 0.2 + 0.6 * a[:, None]), ("a", "b"), cost=3),
+        Code("moment", lambda shock: shock.max(axis=1) * np.mean(shock * TIMES, axis=1), ("shock",)),
+    ]
+    model = NestedGP(INPUTS, codes)
+    model.fit(model.sample(15)).enrich(30)
+    assert error(model.predict(TEST), run(codes, TEST)["moment"]) < 0.05
+
+
+def test_the_weighted_cloud_integrates_without_bias(model):
+    goal = designs.accuracy_goal(model._fitted(), np.random.default_rng(0))
+    assert_allclose(np.average((goal.X - 0.5) ** 2, axis=0, weights=goal.weights), 1 / 12, rtol=0.03)
+
+
+def test_the_runs_and_the_seed_determine_the_fit_after_enrich(model, caplog):
+    with caplog.at_level(logging.INFO):
+        model.enrich(30)
+    assert "budget" in caplog.text
+    assert_array_equal(NestedGP(INPUTS, CODES).tell(model.runs_).posterior(TEST), model.posterior(TEST))
+
+
+def test_designs_serve_every_final_code_whatever_its_units():
+    codes = [Code("huge", lambda a: 1e9 * np.sin(9 * a), ("a",)), Code("tiny", lambda b: np.sin(9 * b), ("b",))]
+    model = NestedGP(INPUTS, codes)
+    model.fit(model.sample(6)).enrich(10)
+    assert min(len(runs.values) for runs in model.runs_.values()) >= 9
+    assert list(model.ask(3, threshold={"tiny": 0.5})) == ["tiny"]
+    with pytest.raises(ValueError, match=r"threshold=\{'huge': level\}"):
+        model.ask(3, threshold=0.5)
+
+
+def test_runs_aimed_at_a_threshold_find_both_failure_regions():
+    codes = [
+        Code("sway", lambda a, b: a + 0.5 * np.sin(2 * b), ("a", "b"), cost=3),
+        Code("stress", lambda sway: np.sqrt(1 + sway**2), ("sway",)),
+        Code("margin", lambda stress: np.sqrt(17) - stress, ("stress",), cost=0),
+    ]
+    b = stats.norm.ppf(np.arange(0.5, 2000) / 2000)
+    truth = 2 * stats.norm.sf(4 - 0.5 * np.sin(2 * b)).mean()
+    model = NestedGP({"a": stats.norm(), "b": stats.norm()}, codes)
+    result = model.fit(model.sample(10)).enrich(40, threshold=0).probability(below=0)
+    low, high = result.confidence_interval()
+    assert result.value == pytest.approx(truth, rel=0.05)
+    assert 0.5 * truth < low.value < truth < high.value < 2 * truth
+    assert model.runs_["sway"].values.min() < -3.5 < 3.5 < model.runs_["sway"].values.max()
+
+
+@pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
+def test_every_strategy_can_aim_at_a_threshold(strategy):
+    model = NestedGP(INPUTS, CODES[:1]).fit(points(14))
+    assert np.median(np.abs(CODES[0].function(*model.ask(4, strategy, threshold=1.5)["source"]) - 1.5)) < 0.1
