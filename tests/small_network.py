@@ -4,10 +4,10 @@ import numpy as np
 
 from nested_gp import Code
 
-TIMES = np.linspace(0, 1, 200)
+TIMES = np.linspace(0, 1, 40)
 INPUTS = {"a": (0, 1), "b": (0, 1)}
 CODES = [
-    Code("source", lambda a, b: np.sin(3 * a) + b**2, ("a", "b"), cost=2.0),
+    Code("source", lambda a, b: np.sin(3 * a + b * a) + b**2, ("a", "b"), cost=2.0),
     Code("branch", lambda source: np.cos(3 * source), ("source",)),
     Code("join", lambda source, branch: source * branch + np.exp(-source), ("source", "branch")),
 ]

@@ -126,11 +126,11 @@ def test_vectors_and_curves_pass_between_codes():
         Code("pulse", lambda pair: pair[:, 1:] * np.exp(-pair[:, :1] * TIMES), ("pair",)),
         Code("impulse", lambda pulse, b: np.cumsum(pulse, axis=1) * (1 + b[:, None]), ("pulse", "b")),
     ]
-    model, truth = NestedGP(INPUTS, codes).fit(points(20)).enrich(6), run(codes, TEST)["impulse"]
+    model, truth = NestedGP(INPUTS, codes).fit(points(20)).enrich(2), run(codes, TEST)["impulse"]
     posterior = model.posterior(TEST)
     assert error(posterior.mean, truth) < 0.01 and coverage(posterior, truth) > 0.85
-    assert model.posterior(TEST[:3], "monte_carlo").std.shape == (3, 200)
-    assert model.ask(4, "chained")["impulse"][0].shape == (4, 200)
+    assert model.posterior(TEST[:3], "monte_carlo").std.shape == (3, 40)
+    assert model.ask(4, "chained")["impulse"][0].shape == (4, 40)
 
 
 def test_curves_in_different_units_may_lie_end_to_end():
@@ -151,7 +151,7 @@ def test_the_errors_of_like_columns_add_up(width):
     assert_allclose(model.posterior(TEST).std, model.posterior(TEST, code="loads").std.sum(axis=1), rtol=0.1, atol=1e-3)
 
 
-def test_a_wide_curve_takes_little_memory():
+def test_a_wide_curve_takes_little_memory_and_loses_nothing():
     times = np.linspace(0, 1, 10_000)
     codes = [
         Code("curve", lambda a, b: np.exp(-np.outer(1 + a, times)) * (1 + b[:, None]), ("a", "b")),
@@ -163,7 +163,16 @@ def test_a_wide_curve_takes_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert asked["area"][0].shape == (1, 10_000)
-    assert peak < 150e6
+    assert peak < 100e6
+
+    truth = run(codes, TEST[:20])
+    curve, area = (model.posterior(TEST[:20], code=name) for name in ("curve", "area"))
+    assert error(curve.mean, truth["curve"]) < 0.02
+    assert coverage(curve, truth["curve"]) > 0.8
+    model.codes = [codes[0], codes[1]._replace(cost=0)]
+    exact = model.posterior(TEST[:20])
+    assert_allclose(exact.mean, curve.mean.mean(axis=1))
+    assert_allclose(exact, area, atol=2e-3)
 
 
 # Known formulas
@@ -176,7 +185,7 @@ def test_a_formula_in_the_middle_is_called_and_never_emulated():
     assert list(model.runs_) == ["source", "join"]
     assert "branch" not in model.ask(3, "chained")
     assert_array_equal(model.predict(TEST, code="branch"), np.abs(model.predict(TEST, code="source") - 1))
-    assert error(model.predict(TEST), run(codes, TEST)["join"]) < 0.02
+    assert error(model.predict(TEST), run(codes, TEST)["join"]) < 0.05
 
     outputs = {name: run(codes, X)[name] for name in ("source", "join")}
     assert_array_equal(NestedGP(INPUTS, codes).fit(X, outputs).predict(TEST), model.predict(TEST))

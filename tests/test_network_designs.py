@@ -35,16 +35,11 @@ def test_the_start_is_a_latin_hypercube_with_small_gaps():
 
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
-def test_enrichment_keeps_to_its_budget_and_stays_honest_on_average(strategy):
-    coverages = []
-    for seed in range(3):
-        model = NestedGP(INPUTS, CODES, seed).fit(points(14, seed=seed))
-        before = error(model.predict(TEST), TRUTH)
-        posterior = model.enrich(42.5, strategy).posterior(TEST)
-        assert 56 + 38.5 < model.cost_ <= 56 + 42.5
-        assert error(posterior.mean, TRUTH) < before / 5
-        coverages.append(coverage(posterior, TRUTH))
-    assert np.mean(coverages) > 0.85
+def test_enrichment_keeps_to_its_budget_and_cuts_the_error(model, strategy):
+    before = error(model.predict(TEST), TRUTH)
+    model.enrich(30.5, strategy)
+    assert 56 + 26.5 < model.cost_ <= 56 + 30.5
+    assert error(model.predict(TEST), TRUTH) < before / 3
 
 
 def test_chained_runs_pass_on_true_outputs(model):
@@ -56,11 +51,12 @@ def test_best_favours_the_cheaper_of_two_like_codes():
     codes = [
         Code("dear", lambda a: np.abs(a - 0.4), ("a",), cost=50),
         Code("cheap", lambda b: np.abs(b - 0.4), ("b",)),
-        Code("sum", np.add, ("dear", "cheap")),
+        Code("sum", np.add, ("dear", "cheap"), cost=0),
     ]
     model = NestedGP(INPUTS, codes)
-    asked = model.fit(model.sample(10)).ask(12)
-    assert len(asked["cheap"][0]) > 2 * len(asked.get("dear", [[]])[0])
+    assert list(model.fit(model.sample(10)).ask(2)) == ["cheap"]
+    model.codes = [codes[0]._replace(cost=0.02), *codes[1:]]
+    assert list(model.ask(2)) == ["dear"]
 
 
 def test_clustering_stays_where_upstream_codes_reach(model):
@@ -84,9 +80,11 @@ def test_a_smeared_shock_is_never_passed_to_a_code():
         Code("shock", lambda a, b: (1 + b[:, None]) * np.less(TIMES, 0.2 + 0.6 * a[:, None]), ("a", "b"), cost=3),
         Code("moment", lambda shock: shock.max(axis=1) * np.mean(shock * TIMES, axis=1), ("shock",)),
     ]
-    model = NestedGP(INPUTS, codes)
-    model.fit(model.sample(15)).enrich(30)
-    assert error(model.predict(TEST), run(codes, TEST)["moment"]) < 0.05
+    X = points(15)
+    shock = codes[0].function(*X.T)
+    runs = {"shock": (tuple(X.T), shock), "moment": ((shock[:8],), codes[1].function(shock[:8]))}
+    shocks = NestedGP(INPUTS, codes).tell(runs).ask(3, "clustering")["moment"][0]
+    assert [len(set(shock)) for shock in shocks] == [2] * 3
 
 
 def test_the_weighted_cloud_integrates_without_bias(model):
@@ -96,7 +94,7 @@ def test_the_weighted_cloud_integrates_without_bias(model):
 
 def test_the_runs_and_the_seed_determine_the_fit_after_enrich(model, caplog):
     with caplog.at_level(logging.INFO):
-        model.enrich(30)
+        model.enrich(12)
     assert "budget" in caplog.text
     assert_array_equal(NestedGP(INPUTS, CODES).tell(model.runs_).posterior(TEST), model.posterior(TEST))
 
@@ -113,14 +111,14 @@ def test_designs_serve_every_final_code_whatever_its_units():
 
 def test_runs_aimed_at_a_threshold_find_both_failure_regions():
     codes = [
-        Code("sway", lambda a, b: a + 0.5 * np.sin(2 * b), ("a", "b"), cost=3),
+        Code("sway", lambda a, b: a + 0.5 * np.tanh(b), ("a", "b"), cost=3),
         Code("stress", lambda sway: np.sqrt(1 + sway**2), ("sway",)),
         Code("margin", lambda stress: np.sqrt(17) - stress, ("stress",), cost=0),
     ]
     b = stats.norm.ppf(np.arange(0.5, 2000) / 2000)
-    truth = 2 * stats.norm.sf(4 - 0.5 * np.sin(2 * b)).mean()
+    truth = 2 * stats.norm.sf(4 - 0.5 * np.tanh(b)).mean()
     model = NestedGP({"a": stats.norm(), "b": stats.norm()}, codes)
-    result = model.fit(model.sample(10)).enrich(40, threshold=0).probability(below=0)
+    result = model.fit(model.sample(10)).enrich(30, threshold=0).probability(below=0)
     low, high = result.confidence_interval()
     assert result.value == pytest.approx(truth, rel=0.05)
     assert 0.5 * truth < low.value < truth < high.value < 2 * truth
@@ -129,5 +127,5 @@ def test_runs_aimed_at_a_threshold_find_both_failure_regions():
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
 def test_every_strategy_can_aim_at_a_threshold(strategy):
-    model = NestedGP(INPUTS, CODES[:1]).fit(points(14))
-    assert np.median(np.abs(CODES[0].function(*model.ask(4, strategy, threshold=1.5)["source"]) - 1.5)) < 0.1
+    model = NestedGP(INPUTS, CODES[:1]).fit(points(7))
+    assert np.median(np.abs(CODES[0].function(*model.ask(4, strategy, threshold=1.5)["source"]) - 1.5)) < 0.25

@@ -82,9 +82,9 @@ def test_a_recorded_failure_counts_as_a_live_one():
     codes = [CODES[0], CODES[1]._replace(function=lambda s: np.where(s > 1.3, np.nan, np.cos(3 * s))), CODES[2]]
     live, recorded, X = NestedGP(INPUTS, codes), NestedGP(INPUTS, without_functions(codes)), points(14)
     for model, outputs in (live, None), (recorded, run(codes, X)):
-        with pytest.raises(ValueError, match="code 'branch' gave NaN or inf in 4 runs"):
+        with pytest.raises(ValueError, match="code 'branch' gave NaN or inf in 2 runs"):
             model.fit(X, outputs)
-        assert model.cost_ == 14 * 2 + 10 + 10 and list(model.failed_) == ["branch"]
+        assert model.cost_ == 14 * 2 + 12 + 12 and list(model.failed_) == ["branch"]
     assert_array_equal(recorded.predict(TEST), live.predict(TEST))
 
 
@@ -114,7 +114,7 @@ def test_replicates_all_count_but_a_table_counts_once():
     assert model.predict([0.5]) == pytest.approx(0.1, abs=0.01)
 
 
-@pytest.mark.parametrize("bad", [None, "diverged", np.zeros(7), np.full(200, 1j)])
+@pytest.mark.parametrize("bad", [None, "diverged", np.zeros(7), np.full(40, 1j)])
 @pytest.mark.parametrize("recorded", [False, True])
 def test_one_bad_row_loses_no_other_run(bad, recorded):
     def solver(a):
@@ -141,7 +141,7 @@ def test_enrich_spends_its_budget_around_a_region_that_fails_and_reports_once(st
         model.enrich(45, strategy)
     failures = len(model.failed_["source"][0])
     assert f"in {failures} runs" in str(report.value)
-    assert failures <= 6
+    assert failures < len(seen) / 3
     assert 30 + 42 <= model.cost_ + 2 * failures <= 30 + 45
     assert len(seen) == len(set(seen)) == failures + len(model.runs_["source"].values)
 

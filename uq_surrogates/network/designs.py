@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from nested_gp import (
     FLOOR,
     Candidates,
+    Covariance,
     Pick,
     Values,
     VarianceReduction,
@@ -23,8 +24,10 @@ from nested_gp import (
 from uq_surrogates.answers.next_runs import around_threshold, doubt
 from uq_surrogates.answers.surface import Outlook
 from uq_surrogates.inputs import quasi_uniform
+from uq_surrogates.kriging.emulator import MAX_VECTOR
+from uq_surrogates.network.curves import ranges
 from uq_surrogates.network.fitted import Fitted
-from uq_surrogates.network.nodes import MAX_VECTOR, Emulated, ranges
+from uq_surrogates.network.nodes import Emulated
 from uq_surrogates.network.wiring import final_codes
 from uq_surrogates.tables import Array, by_chunks, chunks
 
@@ -137,9 +140,11 @@ def true_to_life(node: Emulated, X: Array) -> Array:
     """
     mean = node.mean(X)
     if mean.shape[1] > MAX_VECTOR:
-        units = ranges(node.Y)
-        blurred = np.mean(node.std(X) / units, axis=1) > BLURRED
-        mean[blurred] = node.Y[cdist(mean[blurred] / units, node.Y / units).argmin(axis=1)]
+        recorded = node.Y[:, node.columns]
+        units = ranges(recorded)
+        std = np.linalg.norm(node.narrowed(result=True).errors(X), axis=2)
+        blurred = np.mean(std / units, axis=1) > BLURRED
+        mean[blurred] = node.Y[cdist(mean[blurred][:, node.columns] / units, recorded / units).argmin(axis=1)]
     return mean
 
 
@@ -149,7 +154,9 @@ class Plan:
     def __init__(self, fitted: Fitted, goal: Goal, strategy: str) -> None:
         self.fitted = fitted
         self.strategy = strategy
-        self.network = fitted.network(fitted.wiring if strategy == "chained" else goal.worth)
+        targets = [*goal.worth, *(final_codes(fitted.wiring) if strategy == "chained" else [])]
+        self.network = fitted.network(targets)
+        self.whole = fitted.network(targets, whole=True)
         self.costly = {name: fitted.emulated[name] for name in self.network.wiring if name in fitted.emulated}
 
         viable = ~np.any([fitted.failing(code, goal.X) for code in goal.worth], axis=0)
@@ -163,7 +170,7 @@ class Plan:
         for name, sources in self.network.wiring.items():
             x = arguments(values, sources)
             apart = name in self.costly and self.strategy != "chained"
-            values[name] = true_to_life(self.costly[name], x) if apart else self.network.nodes[name].mean(x)
+            values[name] = true_to_life(self.costly[name], x) if apart else self.whole.nodes[name].mean(x)
         return values
 
     def arguments(self, batch: list[Pick]) -> dict[str, Array]:
@@ -175,10 +182,10 @@ class Plan:
     def features(self) -> dict[str, Array]:
         """What each emulator would see at every point."""
         parts: dict[str, list[Array]] = {name: [] for name in self.costly}
-        for rows in chunks(len(self.X), self.fitted.width(self.network)):
+        for rows in chunks(len(self.X), self.fitted.width(self.whole)):
             values = self.values(self.X[rows])
             for name, node in self.costly.items():
-                parts[name].append(node.view(arguments(values, self.network.wiring[name])))
+                parts[name].append(node.features(arguments(values, self.network.wiring[name])))
         return {name: np.nan_to_num(np.concatenate(part)) for name, part in parts.items()}
 
     def shares(self) -> dict[str, Array]:
@@ -203,13 +210,13 @@ class Plan:
         candidates = {}
         for name, node in nodes.items():
             units = node.view.units
-            candidates[name] = Candidates(features[name][: self.n_candidates] / units, node.view(node.X) / units)
+            candidates[name] = Candidates(features[name][: self.n_candidates] / units, node.features(node.X) / units)
         if self.strategy == "clustering":
             return clustering(candidates)
 
         shares = self.shares()
         reductions = {}
         for name, node in nodes.items():
-            kernels = node.emulator.covariances(features[name], features[name][: self.n_candidates])
-            reductions[name] = VarianceReduction(kernels, shares[name], candidates[name])
+            terms = node.emulator.covariances(features[name], features[name][: self.n_candidates])
+            reductions[name] = VarianceReduction(list(map(Covariance._make, terms)), shares[name], candidates[name])
         return chained_i_optimal(reductions) if self.strategy == "chained" else best_i_optimal(reductions, costs)

@@ -23,7 +23,7 @@ class FailureRegion:
         self.tried = KDTree(self.locate(tried))
 
     def locate(self, X: Array) -> Array:
-        return np.nan_to_num(self.outcome.view(X)) / self.outcome.view.units
+        return np.nan_to_num(self.outcome.features(X)) / self.outcome.view.units
 
     def holds(self, X: Array) -> Mask:
         nearest = self.tried.query(self.locate(X))[1]

@@ -1,14 +1,15 @@
 """A network whose nodes are fitted: its predictions, their errors, and what the answers ask of it."""
 
 import functools
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import islice
 
 import numpy as np
 from scipy import special
 
-from nested_gp import Code, Network, Values, arguments, compose, linearise, realise
+from nested_gp import Code, Network, Node, arguments, compose, linearise, realise
 from uq_surrogates.answers.surface import Outlook, Surface
 from uq_surrogates.inputs import Inputs, quasi_uniform
 from uq_surrogates.network.failures import FailureRegion
@@ -44,10 +45,17 @@ class Fitted:
         self._shapes = logbook.shapes
         self._formulas: dict[str, Formula] = {}
 
-    def network(self, targets: Iterable[str]) -> Network:
-        """The part that these codes need."""
+    def network(self, targets: Collection[str], whole: bool = False) -> Network:
+        """The part that these codes need. Unless `whole`, a curve that only emulators read stays a skeleton."""
         wiring = leading_to(self.wiring, targets)
-        nodes = {name: self.emulated.get(name) or self._formula(name) for name in wiring}
+        needed_whole = set(targets).union(*(wiring[name] for name in wiring if whole or name not in self.emulated))
+        lifts = {name: node.lift for name, node in self.emulated.items() if name not in needed_whole}
+        nodes: dict[str, Node] = {}
+        for name, sources in wiring.items():
+            if name in self.emulated:
+                nodes[name] = self.emulated[name].narrowed(name in lifts, [lifts.get(source) for source in sources])
+            else:
+                nodes[name] = self._formula(name)
         return Network(self.names, wiring, nodes)
 
     def shape(self, name: str) -> Shape:
@@ -66,20 +74,15 @@ class Fitted:
 
     def width(self, network: Network) -> int:
         """How many numbers the means of a network hold at one point."""
-        return sum(np.prod(self.shape(name), dtype=int) for name in [*self.names, *network.wiring])
+        width = len(self.names)
+        for name, node in network.nodes.items():
+            narrow = isinstance(node, Emulated) and node.lift is None
+            width += len(self.emulated[name].columns) if narrow else math.prod(self.shape(name))
+        return width
 
     def count_errors(self, network: Network) -> int:
         """Q, the number of independent errors in a network."""
         return sum(self.emulated[name].n_errors for name in network.wiring if name in self.emulated)
-
-    def fails(self, network: Network, means: Values) -> Mask:
-        """The points at which a code of the network is expected to give no result."""
-        failing = np.zeros(len(means[self.names[0]]), dtype=bool)
-        for name, sources in network.wiring.items():
-            failing |= ~finite_rows(means[name])
-            if name in self.regions:
-                failing |= self.regions[name].holds(arguments(means, sources))
-        return failing
 
     def mean(self, code: str, X: Array) -> Array:
         """The composed means."""
@@ -120,8 +123,16 @@ class Fitted:
 
     def failing(self, code: str, X: Array) -> Mask:
         """The points at which this code, or one that it needs, is expected to give no result."""
-        network = self.network([code])
-        return by_chunks(lambda rows: self.fails(network, compose(network, rows)), X, self.width(network))
+        network = self.network([code], whole=bool(self.regions))
+
+        def fails(rows: Array) -> Mask:
+            means = compose(network, rows)
+            failing = ~finite_rows(means[code])
+            for name in self.regions.keys() & network.wiring.keys():
+                failing |= self.regions[name].holds(arguments(means, network.wiring[name]))
+            return failing
+
+        return by_chunks(fails, X, self.width(network))
 
     def posterior(self, code: str, X: Array, method: str = "linear") -> tuple[Array, Array]:
         """As `linear` or `monte_carlo`; but where a code is expected to fail, any usual value is as likely."""
@@ -137,7 +148,7 @@ class Fitted:
         squares: list[float] = []
         for code in final_codes(self.wiring):
             network = self.network([code])
-            frank = {name: node.frank() for name, node in self.emulated.items()}
+            frank = {name: node.frank() for name, node in network.nodes.items() if isinstance(node, Emulated)}
             X = self.survey[~self.failing(code, self.survey)]
             std = self._linear(network._replace(nodes={**network.nodes, **frank}), code, X)[1]
             error = np.sqrt(np.mean(std**2, axis=0)) if len(X) else np.ones(1)
