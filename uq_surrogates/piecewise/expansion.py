@@ -87,11 +87,14 @@ class Expansion(NamedTuple):
         return int(self.basis.k[self.significant].max())
 
     @property
+    def variances(self) -> Array:
+        """Each term's mean square over the box, (M,)."""
+        return (self.coefficients**2).sum(1) / (2 * self.basis.k + 1).prod(1)
+
+    @property
     def active(self) -> Mask:
         """The inputs whose terms explain more than chance would; all of them if none does."""
-        k = self.basis.k
-        variances = (self.coefficients**2).sum(1) / (2 * k + 1).prod(1)
-        active = variances @ (k > 0) > ACTIVE * self.squares.mean() / len(self.squares) + EXACT
+        active = self.variances @ (self.basis.k > 0) > ACTIVE * self.squares.mean() / len(self.squares) + EXACT
         return active | ~active.any()
 
     def posterior(self, x: Array) -> tuple[Array, Array]:
@@ -213,7 +216,8 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
         if (1 / penalties(new, decay)).sum() < PROMISE:
             break
         fit = ridge(basis, x, f, decay)
-        if fit.squares.mean() > WORTHWHILE * best.squares.mean():
-            return min(best, fit, key=lambda each: each.squares.mean())
-        best = fit
+        stalled = fit.squares.mean() > WORTHWHILE * best.squares.mean()
+        best = min(best, fit, key=lambda each: each.squares.mean())
+        if stalled:
+            break
     return best

@@ -1,8 +1,6 @@
 """MEACD, the estimator: its settings, its choice of units, and what it reports."""
 
-import copy
 import logging
-import math
 from numbers import Real
 from typing import Any
 
@@ -11,13 +9,12 @@ from numpy.typing import ArrayLike
 
 from meacd import Array, Indices, Range
 from uq_surrogates.answers.surface import Outlook
-from uq_surrogates.coverage import new_points, shares
 from uq_surrogates.estimator import Estimator
 from uq_surrogates.inputs import GivenInputs, Inputs
-from uq_surrogates.piecewise.paper import PaperFit, fit_paper
-from uq_surrogates.piecewise.robust import RobustFit, fit_robust
+from uq_surrogates.piecewise.paper import fit_paper
+from uq_surrogates.piecewise.robust import fit_robust
 from uq_surrogates.piecewise.search import Settings
-from uq_surrogates.piecewise.units import paper_units, robust_units
+from uq_surrogates.piecewise.units import FAR
 from uq_surrogates.repeats import Table
 from uq_surrogates.tables import by_chunks, name_rows, read_count, varies
 
@@ -26,7 +23,6 @@ logger = logging.getLogger("meacd")
 PAPER_TOL = 1e-5  # the paper's δ_min
 ROBUST_TOL = 1e-8  # of the variance: four digits
 LEAST_TOL = 1e-20  # likewise: below this is rounding
-FAR = 10_000  # ranges of the runs, beyond which powers of x could overflow
 
 
 class MEACD(Estimator):
@@ -99,7 +95,7 @@ class MEACD(Estimator):
         kept between 0.05 and 0.5 standard deviations of y; so it also falls away from the runs.
         """
         X = self._read(X)
-        return by_chunks(self._model.confidence, self._units(X)) * self._units.reaches(X)
+        return by_chunks(self._model.confidence, self._units(X), self._surface().width) * self._units.reaches(X)
 
     def __repr__(self) -> str:
         if not hasattr(self, "labels_"):
@@ -110,23 +106,11 @@ class MEACD(Estimator):
         )
 
     def _fit(self, table: Table, inputs: Inputs | None, seed: int) -> None:
-        X, Y = table.X, table.Y
-        settings = self._settings(len(X), int(varies(X).sum()), seed)
-        model: PaperFit | RobustFit
-        if self.method == "paper":
-            units = paper_units(X, inputs)
-            model = fit_paper(units(X), Y, settings, copy.deepcopy(self.classifier))
-            loo_error = max(local.press for local in model.model.models)
-        else:
-            fits = []
-            for units in robust_units(X, inputs):
-                fits.append((fit_robust(units(X), Y, settings, copy.deepcopy(self.classifier)), units))
-                if fits[-1][0].errors.mean() <= settings.tol:
-                    break
-            model, units = min(fits, key=lambda pair: pair[0].errors.mean())
-            loo_error = model.errors.mean() * Y.var(0).mean()
-        self.error_ = math.sqrt(shares(X, new_points(X, inputs, seed)) @ model.errors)
-        self.loo_error_ = float(loo_error)
+        settings = self._settings(len(table.X), int(varies(table.X).sum()), seed)
+        fit = fit_paper if self.method == "paper" else fit_robust
+        model, units, error = fit(table, inputs, settings, self.classifier)
+        self.error_ = error
+        self.loo_error_ = model.loo_error
         self._model = model
         self._units = units
         self.degrees_ = model.degrees
@@ -136,17 +120,16 @@ class MEACD(Estimator):
         logger.info("%r; rows that fit no element: %s", self, self.strays_)
 
     def _mean(self, X: Array) -> Array:
-        return self._model(self._units(X).clip(-FAR, FAR))
+        return self._model(self._units(X))
 
     def _outlook(self, X: Array) -> Outlook:
-        return Outlook(*self._model.outlook(self._units(X).clip(-FAR, FAR)))
+        return Outlook(*self._model.outlook(self._units(X)))
 
     def _read(self, X: ArrayLike) -> Array:
         X = super()._read(X)
-        x = self._units(X)
-        if np.abs(x).max(initial=0) > FAR:
-            rows = name_rows(np.abs(x) > FAR)
-            raise ValueError(f"X is over {FAR} times the runs' range away in {rows}: are the units the same?")
+        far = np.abs(self._units(X)) >= FAR
+        if far.any():
+            raise ValueError(f"X is {FAR} times the runs' range away in {name_rows(far)}: are the units the same?")
         return X
 
     def _settings(self, N: int, d: int, seed: int) -> Settings:

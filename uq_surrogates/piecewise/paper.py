@@ -1,12 +1,18 @@
 """The published method, `meacd.fit_meacd`, behind the interface of the robust one."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from meacd import Array, Indices, PiecewiseModel, fit_meacd
+from meacd import Array, Indices, Mask, PiecewiseModel, fit_meacd
+from uq_surrogates.coverage import new_points, shares
+from uq_surrogates.inputs import Inputs
+from uq_surrogates.piecewise.error import unseen_noise
 from uq_surrogates.piecewise.partition import nearest_others
 from uq_surrogates.piecewise.search import Settings
+from uq_surrogates.piecewise.units import Units, paper_units
+from uq_surrogates.repeats import Table
 from uq_surrogates.tables import varies
 
 
@@ -15,14 +21,18 @@ class PaperFit(NamedTuple):
 
     model: PiecewiseModel
     variances: Array  # (elements, m): each element's PRESS, output by output
-    errors: Array  # (N,): each run's squared error when it is left out, as a share of the variance
+
+    @property
+    def loo_error(self) -> float:
+        """Eq. 30."""
+        return max(local.press for local in self.model.models)
 
     @property
     def labels(self) -> Indices:
         return self.model.labels
 
     @property
-    def strays(self) -> Array:
+    def strays(self) -> Mask:
         return np.zeros(len(self.labels), bool)
 
     @property
@@ -43,12 +53,15 @@ class PaperFit(NamedTuple):
         return self.model.probabilities(x).T, means, np.broadcast_to(np.sqrt(self.variances)[:, None], means.shape)
 
 
-def fit_paper(x: Array, Y: Array, settings: Settings, classifier: Any) -> PaperFit:
-    """Section 3.7, and an estimate of its error.
+def fit_paper(table: Table, inputs: Inputs | None, settings: Settings, classifier: Any) -> tuple[PaperFit, Units, float]:
+    """Section 3.7, its units, and its `error_`.
 
     PRESS leaves out the classifier's mistakes. To count them, a run whose nearest neighbour lies in another element
     is predicted by that element.
     """
+    units = paper_units(table.X, inputs)
+    x = units(table.X)
+    Y = table.Y
     model = fit_meacd(x, Y, classifier=classifier, **settings._asdict())
     routed = model.labels[nearest_others(x, np.arange(len(x)), 1)[:, 0]]
     widest = np.ptp(Y, axis=0) ** 2
@@ -60,5 +73,6 @@ def fit_paper(x: Array, Y: Array, settings: Settings, classifier: Any) -> PaperF
         residual = squares[own].mean(0) + np.finfo(float).tiny
         variances[e] = np.minimum(local.press * (residual / residual.mean()), widest)
         errors[routed == e] = np.where(own[:, None], variances[e], np.minimum(squares, widest))[routed == e]
-    relative = errors[:, varies(Y)] / Y.var(0)[varies(Y)]
-    return PaperFit(model, variances, relative.sum(1) / max(varies(Y).sum(), 1))
+    weights = shares(table.X, new_points(table.X, inputs, settings.seed))
+    error = (weights @ errors + unseen_noise(table))[varies(Y)] / (Y.var(0) + unseen_noise(table))[varies(Y)]
+    return PaperFit(model, variances), units, math.sqrt(error.sum() / max(len(error), 1))

@@ -1,20 +1,26 @@
 """The robust method from end to end: take out the outliers, find one partition, and fit each group of outputs on it."""
 
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
 from meacd import Array, Indices, Mask
+from uq_surrogates.coverage import new_points
+from uq_surrogates.inputs import Inputs
+from uq_surrogates.piecewise.error import expected_error
 from uq_surrogates.piecewise.fit import Fit, assemble, refit
 from uq_surrogates.piecewise.outliers import find_outliers
 from uq_surrogates.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
-from uq_surrogates.piecewise.partition import Partition
 from uq_surrogates.piecewise.search import Settings, find_elements, observe
-from uq_surrogates.tables import by_chunks, varies
+from uq_surrogates.piecewise.units import Units, robust_units
+from uq_surrogates.repeats import Table
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
 OUTLIER_STD = 3  # of a future outlier, in those of y: wide, but not so wide as to outweigh the borders in `suggest`
+ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
+CROWDED = 0.25  # ... the fewer give under this share of the left-out error
 
 
 class RobustFit(NamedTuple):
@@ -27,7 +33,7 @@ class RobustFit(NamedTuple):
     astray: float  # the share of the runs that were outliers
     labels: Indices  # (N,)
     strays: Mask  # (N,)
-    errors: Array  # (N,): each run's squared error when it is left out, as a share of the variance
+    loo_error: float  # in the units of y²
 
     @property
     def degrees(self) -> list[int]:
@@ -75,31 +81,33 @@ class RobustFit(NamedTuple):
         close = special.ndtr((margin - gaps) / spread) - special.ndtr((-margin - gaps) / spread)
         return np.minimum((weights * close).sum(0), 1 - self.astray)
 
+    def with_gate(self, classifier: Any) -> Self:
+        parts = [part._replace(gate=classifier) if len(part.models) > 1 else part for part in self.parts]
+        return self._replace(shared=self.shared._replace(gate=classifier), parts=parts)
 
-def fit_together(whole: Partition, settings: Settings, classifier: Any) -> Fit:
-    """The partition, gate and polynomials for the outputs that `whole` was fitted to."""
+
+def fit_together(x: Array, f: Array, settings: Settings) -> Fit:
+    """One partition, with its gate and polynomials, for all the columns of f."""
     least, most = settings.n_elements
-    fit = assemble(whole, find_elements(whole, settings), least, fronts=most > 1)
-    if classifier is None or len(fit.models) == 1:
-        return fit
-    classifier.fit(whole.data.x, fit.labels)
-    return fit._replace(gate=classifier)
+    whole = observe(x, f, settings)
+    return assemble(whole, find_elements(whole, settings), least, fronts=most > 1)
 
 
-def fit_groups(x: Array, outputs: Outputs, settings: Settings, classifier: Any) -> tuple[Fit, list[Fit], Array]:
+def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, list[Fit], Array]:
     """The shared fit, each group's own, and the groups' sizes.
 
     In the shared fit a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
     """
     if len(outputs.groups) == 1:
-        fit = fit_together(observe(x, outputs.f, settings), settings, classifier)
+        fit = fit_together(x, outputs.f, settings)
         return fit, [fit], np.ones(1)
     blocks = [outputs.f[:, group] for group in outputs.groups]
     sizes = np.array([np.linalg.norm(block.std(0)) for block in blocks])
     wholes = [observe(x, block / size, settings) for block, size in zip(blocks, sizes, strict=True)]
-    typical = np.array([np.median(whole.error) for whole in wholes]) * (sizes / sizes.max()) ** 2
-    mix = leading_components(np.hstack([block / (each + QUIET) for block, each in zip(blocks, typical, strict=True)]), FEW)
-    shared = fit_together(observe(x, mix / np.linalg.norm(mix.std(0)), settings), settings, classifier)
+    noises = np.array([np.median(whole.error) for whole in wholes]) * (sizes / sizes.max()) ** 2
+    weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
+    mix = leading_components(weighted, FEW)
+    shared = fit_together(x, mix / np.linalg.norm(mix.std(0)), settings)
     parts = []
     for whole in wholes:
         choices = [assemble(whole, whole, 1, fronts=False), refit(shared, whole)]
@@ -107,21 +115,46 @@ def fit_groups(x: Array, outputs: Outputs, settings: Settings, classifier: Any) 
     return shared, parts, sizes
 
 
-def fit_robust(x: Array, Y: Array, settings: Settings, classifier: Any) -> RobustFit:
+def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
+    """The model in one choice of units."""
     outliers = find_outliers(x, Y, settings.degree[1])
     kept = ~outliers
     outputs = group_outputs(Y[kept])
-    shared, parts, sizes = fit_groups(x[kept], outputs, settings, classifier)
+    shared, parts, sizes = fit_groups(x[kept], outputs, settings)
     labels = np.empty(len(x), np.intp)
     labels[kept] = shared.labels
     labels[outliers] = shared.element(x[outliers])
     strays = outliers.copy()
     strays[kept] = shared.strays
-    errors = np.zeros(len(x))
-    errors[kept] = sizes**2 @ [part.errors for part in parts]
-    fit = RobustFit(shared, parts, sizes, outputs, outliers.mean(), labels, strays, errors)
-    if outliers.any():  # they count in the error, and so in the variance
-        variance = np.where(varies(Y), Y.var(0), np.inf) * varies(Y).sum()
-        errors[kept] *= (Y[kept].var(0) / variance).sum()
-        errors[outliers] = ((by_chunks(fit, x[outliers], Y.shape[1]) - Y[outliers]) ** 2 / variance).sum(1)
-    return fit
+    fit = RobustFit(shared, parts, sizes, outputs, outliers.mean(), labels, strays, 0)
+    squares = (sizes**2 @ [part.errors for part in parts]).sum() * (outputs.scale**2).mean()
+    squares += ((fit(x[outliers]) - Y[outliers]) ** 2).mean(1).sum()
+    return fit._replace(loo_error=float(squares / len(x)))
+
+
+def error_of(fit: RobustFit, units: Units, table: Table, inputs: Inputs | None, seed: int) -> float:
+    """`error_`. If it is far below the left-out error, runs crowd the borders, whose thin bands take more points."""
+    for n in ERROR_POINTS:
+        error = expected_error(fit.outlook, units(new_points(table.X, inputs, seed, n)), table)
+        if len(fit.shared.models) == 1 or error**2 > CROWDED * fit.shared.errors.mean():
+            break
+    return error
+
+
+def fit_robust(
+    table: Table, inputs: Inputs | None, settings: Settings, classifier: Any
+) -> tuple[RobustFit, Units, float]:
+    """The model in the units that suit it best, those units, and its `error_`."""
+    trials = []
+    for units in robust_units(table.X, inputs):
+        fit = fit_on(units(table.X), table.Y, settings)
+        error = error_of(fit, units, table, inputs, settings.seed)
+        trials.append((fit, units, error))
+        if error**2 <= settings.tol:
+            break
+    fit, units, error = min(trials, key=lambda trial: trial[2])
+    if classifier is not None and len(fit.shared.models) > 1:
+        classifier = copy.deepcopy(classifier)
+        classifier.fit(units(table.X), fit.labels)
+        fit = fit.with_gate(classifier)
+    return fit, units, error

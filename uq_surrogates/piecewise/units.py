@@ -9,6 +9,7 @@ from meacd import Array, Mask
 from uq_surrogates.inputs import Inputs
 from uq_surrogates.tables import varies
 
+FAR = 10_000  # ranges of the runs, beyond which powers of x could overflow
 NOTICEABLE = 0.1  # a warp that moves no run by this share of the range is not worth a second fit
 SAME = 1e-7  # the relative difference up to which a point is taken to lie on a bound
 
@@ -26,7 +27,7 @@ class Units(NamedTuple):
             X = self.warp(self.inputs, X)
         columns = varies(self.box)
         low, high = self.warped_box[:, columns]
-        return (X[:, columns] - low) / (high - low)
+        return np.clip((X[:, columns] - low) / (high - low), -FAR, FAR)
 
     def reaches(self, X: Array) -> Mask:
         """False where x cannot tell X from other points: off a constant column, or beyond a warped support."""
