@@ -290,7 +290,7 @@ def overview(folder: Path) -> None:
         "One polynomial": plain_chaos(X, simulator(X), 20)(pixels),
         "ME-ACD": meacd.MEACD().fit(X, simulator(X)).predict(pixels),
     }
-    figure, axes = plt.subplots(1, 3, figsize=(8, 2.9), layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(8, 3.1), layout="constrained")
     for ax, (title, y) in zip(axes, images.items(), strict=True):
         ax.imshow(y.reshape(300, 300), origin="lower", extent=(0, 1, 0, 1), vmin=-1, vmax=3)
         ax.set(title=title, xticks=[], yticks=[])
