@@ -33,10 +33,10 @@ PLATEAU = 0.1  # an output with this share of its runs at one extreme is clipped
 
 # What the curvature at one optimum does not show of a model's complexity:
 SEARCH_PRICE = 1  # that it is the best of several
-BEND_PRICE = 10  # and, times inputs per run, that bends can fit a handful of runs in many ways
+BEND_PRICE = 2  # and, times their number over the runs to spare, that bends can fit a handful of runs in many ways
 
 MAX_STEPS = 50
-MIN_GAIN = 0.004  # in loss per run, which is worth about 0.4% of the error
+MIN_GAIN = 0.008  # in loss per run, which is worth about 0.8% of the error
 MAX_STRIDES = 1.5  # in one step
 RIDGE = 0.01  # keeps the Hessian invertible where nothing is known
 GOOD_STEP = 0.7  # of the promised gain: the damping falls
@@ -105,7 +105,7 @@ class Objective:
         widths[-2] = 0
         sharpness = lapack.dsyevd(hessian * widths * widths[:, None], compute_v=False)[0]
         n, d = self.sample.x.shape
-        unseen = SEARCH_PRICE + BEND_PRICE * self.free[d] * (d + 1) / n
+        unseen = SEARCH_PRICE + BEND_PRICE * self.free[d] * (2 * d + 2) / max(n - 2 * d - 3, 1)
         return np.log(np.maximum(sharpness, 1)).sum() / 2 + unseen
 
 

@@ -17,20 +17,31 @@ FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
 RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
 UNEXPLAINED = 0.5  # a fit with this much error, over the standard deviation, may have taken ripples for noise
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
-CLEAR_LEAD = 0.25  # in score per run: no later step makes up for it
-COMPLEXITY_WEIGHT = 1.4
-ERROR_WEIGHT = 0.5
+CLEAR_LEAD = 0.2  # in score per run: no later step makes up for it
+COMPLEXITY_WEIGHT = 0.6
+ERROR_WEIGHT = 2
+MISSING = 0.05
+ADDITIVE_COUPLING = -2
+ADDITIVE_LOG_LENGTH = -1
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 
 class Candidate(NamedTuple):
     estimate: Estimate
     error: float  # leave-one-out, over the standard deviation
-    score: float  # the lower the better
+    score: float  # minus the log evidence, per run
+
+    def lead_over(self, simpler: "Candidate") -> float:
+        """By the evidence, less any loss in the leave-one-out error.
+
+        The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. A gain in the
+        error does not count, since more hyperparameters can fake one.
+        """
+        return simpler.score - self.score - ERROR_WEIGHT * max(np.log(self.error / simpler.error), 0)
 
 
-def best(candidates: list[Candidate]) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.score)
+def better(simpler: Candidate, rival: Candidate) -> Candidate:
+    return rival if rival.lead_over(simpler) > 0 else simpler
 
 
 def residuals_of_y(model: Model, y: Array, residuals: Array) -> Array:
@@ -39,16 +50,10 @@ def residuals_of_y(model: Model, y: Array, residuals: Array) -> Array:
 
 
 def trial(sample: Sample, start: Estimate) -> Candidate:
-    """Optimise, and score by the evidence and the leave-one-out error together.
-
-    The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. The error alone is too
-    erratic on few runs, and blind to the number of hyperparameters.
-    """
     estimate = optimise(sample, start)
     residuals = residuals_of_y(estimate.model, sample.y, Process(estimate.model, sample).left_out()[0])
-    error = np.sqrt((residuals.var(axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
-    score = estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity + ERROR_WEIGHT * len(sample.x) * np.log(error)
-    return Candidate(estimate, error, score)
+    error = np.sqrt((np.mean(residuals**2, axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
+    return Candidate(estimate, error, (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / len(sample.x))
 
 
 def radial_start(d: int, log_length: float, log_roughness: float = 0) -> Estimate:
@@ -90,25 +95,40 @@ def find_tree(model: Model, sample: Sample, seed: int) -> Tree:
     return Tree(linkage(interactions.max() - interactions, "average")[:, :2].astype(int))
 
 
-def search(sample: Sample, seed: int) -> list[Candidate]:
-    """The best radial model, and with several inputs the best on a tree. Each step starts from an earlier one."""
-    n, d = sample.x.shape
-    straight = trial(sample, radial_start(d, log_diagonal(sample.x) + FIRST_LOG_LENGTH))
-    bent = trial(sample, straight.estimate._replace(bent=True))
-    radial = best([straight, bent])
-    if d == 1:
-        return [radial]
+def additive_start(d: int, tree: Tree) -> Estimate:
+    """Nearly a sum, with short lengths. It sees an input whose effect has no trend, which a radial kernel drops."""
+    couplings = np.full(d - 1, ADDITIVE_COUPLING)
+    theta = np.r_[np.full(d, ADDITIVE_LOG_LENGTH), np.zeros(2 * d), couplings, np.zeros(d - 1), FIRST_LOG_NOISE, 0]
+    return Estimate(Model(tree, theta, d), bent=False)
 
-    # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
-    source = bent if bent.score < straight.score - CLEAR_LEAD * n else straight
+
+def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
+    """The best model on a tree, beginning with the interactions that a radial one shows."""
     first = find_tree(source.estimate.model, sample, seed)
     tree = trial(sample, tree_start(source.estimate, first))
+    if tree.error > MISSING:
+        tree = better(tree, trial(sample, additive_start(sample.x.shape[1], first)))
     if tree.score < source.score:  # a better mean shows the interactions better
         second = find_tree(tree.estimate.model, sample, seed)
         if second.groups != first.groups:
-            tree = best([tree, trial(sample, tree_start(tree.estimate, second))])
+            tree = better(tree, trial(sample, tree_start(tree.estimate, second)))
     if not tree.estimate.bent:
-        tree = best([tree, trial(sample, tree.estimate._replace(bent=True))])
+        tree = better(tree, trial(sample, tree.estimate._replace(bent=True)))
+    return tree
+
+
+def search(sample: Sample, seed: int) -> list[Candidate]:
+    """The best radial model and the best on a tree, unless one is far behind. Each step starts from an earlier one."""
+    d = sample.x.shape[1]
+    straight = trial(sample, radial_start(d, log_diagonal(sample.x) + FIRST_LOG_LENGTH))
+    bent = trial(sample, straight.estimate._replace(bent=True))
+    radial = better(straight, bent)
+    if d == 1:
+        return [radial]
+    # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
+    tree = search_trees(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight, seed)
+    if abs(tree.lead_over(radial)) > CLEAR_LEAD:
+        return [better(radial, tree)]
     return [radial, tree]
 
 
@@ -117,8 +137,8 @@ def choose(sample: Sample, n_search: int, seed: int) -> Estimate:
     n, d = sample.x.shape
     candidates = search(sample.take(slice(n_search)), seed)
     if n_search < n:
-        close = [each for each in candidates if each.score < best(candidates).score + CLEAR_LEAD * n_search]
-        candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in close]
-    if best(candidates).error > UNEXPLAINED:
-        candidates.append(trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, -1)))
-    return best(candidates).estimate
+        candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in candidates]
+    chosen = better(candidates[0], candidates[-1])
+    if chosen.error > UNEXPLAINED:
+        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, -1)))
+    return chosen.estimate
