@@ -21,7 +21,9 @@ DWARFED = 1000  # times y at the anchor: a value that shows the anchor to lie on
 WRONG_UNITS = 30  # the factor by which an output's spread may move before growth starts again
 
 FEWEST_FOR_TREE = 4  # inputs; with fewer, all trees are alike
-TREE_SHARES = (1 / 3, 1 / 2, 1 / 4)  # the most that the search for a tree may take: of d rank³, runs made, runs left
+TREE_OF_RANKS = 1 / 3  # the search for a tree may take this share of d rank³, what the ranks are costing,
+TREE_OF_USED = 1 / 2  # this share of the runs made,
+TREE_OF_LEFT = 1 / 4  # and this share of those left
 LEAST_INTERACTION = 1e-12  # relative to y's spread
 BETTER_TREE = 0.8  # of the present tree's size, for the inner nodes to be worth building again
 
@@ -101,9 +103,10 @@ class Growth:
 
     def change_tree(self, tol: float) -> bool:
         """Look for a better tree, once, when the d²/2 runs that it takes are few beside what the ranks are costing."""
+        simulator = self.simulator
         d = len(self.leaves)
         rank = max(len(node.rows) for node in self.nodes[d:])
-        allowed = np.multiply(TREE_SHARES, [d * rank**3, len(self.simulator.used), self.simulator.left]).min()
+        allowed = min(TREE_OF_RANKS * d * rank**3, TREE_OF_USED * len(simulator.used), TREE_OF_LEFT * simulator.left)
         if self.tree_is_final or d * d / 2 > allowed:
             return False
         self.tree_is_final = True

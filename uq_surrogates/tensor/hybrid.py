@@ -5,19 +5,20 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
-from uq_surrogates.answers.surface import Outlook
-from uq_surrogates.kriging.emulator import Emulator
-from uq_surrogates.tables import Array, Indices, by_chunks
+from uq_surrogates.answers.surface import TINY, Outlook
+from uq_surrogates.kriging.emulator import MAX_FEATURES, Emulator
+from uq_surrogates.tables import Array, Indices, by_chunks, varies
 from uq_surrogates.tensor.marginals import from_scores
 from uq_surrogates.tensor.network import Network
-from uq_surrogates.tensor.validation import WITNESS_MASS, Validation, relative_squares
+from uq_surrogates.tensor.validation import Validation, relative_squares
 
 logger = logging.getLogger("tbcf")
 
-MAX_INPUTS = 100  # of a Gaussian process
-MAX_RUNS = 500  # that it is fitted to, which takes seconds
+MAX_RUNS = 500  # that a Gaussian process is fitted to, which takes seconds
 BEST_CONCEIVABLE = 1e-6  # the least error that it reaches, given its kernel's conditioning
+STEEPER = 1.5  # the error is of higher order than the change before it, so grows faster into a tail
 N_POINTS = 512  # over which an error bar is averaged
 
 
@@ -25,21 +26,22 @@ class Composed(NamedTuple):
     """A network with error bars.
 
     Validation gives their size but not their shape. That comes from the change since a rougher network, which like
-    the error is greatest in the tails and near a kink: std² = rms² + (ratio × change)², the two equal on average.
+    the error is greatest in the tails and near a kink: std² = rms² (1 + |change / usual change|^(2 STEEPER)).
     """
 
     network: Network
     error: float
     rms: Array  # (m,): each output's error, in its units
     rougher: Network
-    ratio: Array  # (m,)
+    usual_change: Array  # (m,): the RMS of the change
 
     def mean(self, X: Array) -> Array:
         return self.network.mean(X)
 
     def outlook(self, X: Array) -> Outlook:
         mean = self.mean(X)
-        return Outlook.normal(mean, np.hypot(self.rms, self.ratio * (mean - self.rougher.mean(X))))
+        change = np.abs(mean - self.rougher.mean(X)) / (self.usual_change + TINY)
+        return Outlook.normal(mean, self.rms * np.hypot(1, change**STEEPER))
 
 
 class Kriged(NamedTuple):
@@ -51,7 +53,7 @@ class Kriged(NamedTuple):
     stretch: Array  # (m,): by how much validation found the process's own error bars too narrow
 
     def mean(self, X: Array) -> Array:
-        return by_chunks(self.emulator.mean, X, max(MAX_RUNS, len(self.stretch)))
+        return self.emulator.mean(X)
 
     def outlook(self, X: Array) -> Outlook:
         mean, std = self.emulator.posterior(X)
@@ -60,7 +62,7 @@ class Kriged(NamedTuple):
 
 def unvalidated(network: Network, y: Array) -> Composed:
     """Nothing has measured this network, so its error bars are the whole range of its runs' outputs y, (n, m)."""
-    return Composed(network, math.nan, np.ptp(y, axis=0), network, np.zeros(y.shape[1]))
+    return Composed(network, math.nan, np.ptp(y, axis=0), network, np.ones(y.shape[1]))
 
 
 def usual_points(validation: Validation) -> Array:
@@ -73,41 +75,46 @@ def composed(network: Network, rougher: Network, validation: Validation) -> Comp
     squares = validation.squared_errors(network.mean(validation.X)).sum(axis=0)
     X = usual_points(validation)
     change = relative_squares(network.mean(X) - rougher.mean(X), spread).mean(axis=0)
-    ratio = np.sqrt(squares / np.where(change > 0, np.maximum(change, squares), 1))
-    return Composed(network, math.sqrt(squares.mean()), spread * np.sqrt(squares), rougher, ratio)
+    usual_change = spread * np.sqrt(np.maximum(change, squares))
+    rms = spread * np.sqrt(squares)
+    if not varies(validation.y).any():  # by Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2)
+        rms = spread / math.sqrt(len(validation.y) + 2)
+        usual_change = spread
+    return Composed(network, math.sqrt(squares.mean()), rms, rougher, usual_change)
 
 
 def spread_out(validation: Validation) -> Indices:
     """At most MAX_RUNS rows of the ledger: validation points, then each time the likely run farthest from the rest."""
     X = validation.simulator.runs.X
-    plausible = validation.run_masses() / WITNESS_MASS
     U = np.column_stack([marginal.law.cdf(x) for marginal, x in zip(validation.marginals, X.T, strict=True)])
-    first = validation.rows[: MAX_RUNS // 2]
-    gaps = np.full(len(X), np.inf)
-    chosen = []
-    for k in range(MAX_RUNS + len(first)):
-        row = first[k] if k < len(first) else np.argmax(plausible * gaps)
-        if k >= len(first) and (len(set(chosen)) == MAX_RUNS or plausible[row] * gaps[row] == 0):
-            break
-        chosen.append(row)
-        gaps = np.minimum(gaps, np.sum((U - U[row]) ** 2, axis=1))
-    return np.unique(chosen)
+    masses = validation.run_masses()
+    chosen = np.unique(validation.rows[: MAX_RUNS // 2]).tolist()
+    gaps = by_chunks(lambda part: cdist(part, U[chosen], "sqeuclidean").min(axis=1), U, len(chosen))
+    while len(chosen) < MAX_RUNS and (masses * gaps).any():
+        chosen.append(np.argmax(masses * gaps))
+        gaps = np.minimum(gaps, cdist(U, U[chosen[-1:]], "sqeuclidean")[:, 0])
+    return np.sort(chosen)
 
 
 def kriged(network: Network, validation: Validation, seed: int) -> Kriged:
-    """Validation points are the best of its runs, so it is fitted to them too, and measured with each left out."""
+    """The validation points are the best of its runs, so it is fitted to them too, and measured with each left out.
+
+    They are few and have helped to choose its kernel, so its own forecast of its error counts for as much.
+    """
     simulator = validation.simulator
     rows = spread_out(validation)
     logger.info("fitting a Gaussian process to %d runs", len(rows))
     emulator = Emulator(simulator.runs.X[rows], simulator.outputs(rows), seed=seed)
-    validation.audit(lambda X: by_chunks(emulator.mean, X, MAX_RUNS), all_runs=True)
+    validation.audit(emulator.mean, all_runs=True)
     predicted = emulator.mean(validation.X)
     fitted = np.isin(validation.rows, rows)
     predicted[fitted] = validation.y[fitted] - emulator.left_out[np.searchsorted(rows, validation.rows[fitted])]
     measured = validation.squared_errors(predicted).sum(axis=0)
-    claimed = relative_squares(emulator.posterior(usual_points(validation))[1], validation.spread()).mean(axis=0)
-    stretch = np.sqrt(np.maximum(measured / np.where(claimed > 0, claimed, np.inf), 1))
-    return Kriged(network, math.sqrt(measured.mean()), emulator, stretch)
+    _, std = emulator.posterior(usual_points(validation))
+    claimed = relative_squares(std, validation.spread()).mean(axis=0) * varies(validation.y)
+    squares = (measured + claimed / emulator.caution**2) / 2
+    stretch = np.sqrt(np.maximum(squares / np.where(claimed > 0, claimed, np.inf), 1))
+    return Kriged(network, math.sqrt(squares.mean()), emulator, stretch * varies(validation.y))
 
 
 def best_surrogate(
@@ -117,7 +124,9 @@ def best_surrogate(
     for network in networks:
         validation.audit(network.mean, all_runs=True)
     network = min(networks, key=lambda network: validation.error(network.mean))
-    if validation.error(network.mean) <= max(tol, BEST_CONCEIVABLE) or len(validation.marginals) > MAX_INPUTS:
+    if validation.error(network.mean) <= max(tol, BEST_CONCEIVABLE) or len(validation.marginals) > MAX_FEATURES:
         return composed(network, rougher, validation)
+    validation.add_many()  # the network's runs lie on a few lines, and a process needs some between them
     process = kriged(network, validation, seed)
-    return min(composed(network, rougher, validation), process, key=lambda surrogate: surrogate.error)
+    unaided = composed(network, rougher, validation)
+    return process if process.error < unaided.error else unaided

@@ -149,11 +149,10 @@ class TBCF:
         validation.run_corners()
         rounds = Rounds(Growth(validation, limits, growth_rng), tol)
         obstacle = rounds.run()
-        networks = [rounds.best]
-        rougher = rounds.records[0][1]
+        rougher = rounds.records[0].network
+        networks = [rounds.best.network]
         if obstacle:
-            rounds.withstands_audit(rounds.best)
-            validation.confirm()
+            networks += [rougher, rounds.constant]  # the last points may show the best to be wild
             if self._surrogate and limits == Limits(None, math.inf, math.inf):  # a refit may not have caught up
                 networks.append(self._surrogate.network)
         limited = min(limits.rank, limits.degree) < math.inf  # the user asked for a network of that size

@@ -7,8 +7,7 @@ norm of the gains must be under the *target*, and the validation error under the
 import logging
 import math
 from itertools import takewhile
-
-import numpy as np
+from typing import NamedTuple
 
 from uq_surrogates.tables import Array
 from uq_surrogates.tensor.growth import Growth
@@ -25,22 +24,29 @@ FAR_FROM_TOL = 30  # times the tolerance: an error that warrants looking for a t
 NEARLY_RIGHT = 3  # the factor within which the probes foresee the error
 SEARCH_SHORTFALL = 2  # the factor by which they must fall short of it to call a search for blame,
 SEARCH_PRICE = 400  # plus this times the search's share of the runs so far
-SUSPECT_SHARE = 0.1  # of the error, divided among the nodes: a node that errs by more is probed at the failure
+SUSPECT_SHARE = 0.1  # a node is probed at the failure if it errs by more than this times its share of the error,
+SUSPECT_TARGET = 2  # and than this times its share of the target
 ROUND_SHARE = 0.03  # more runs, after which a new measurement is worth its time
 IDLE_ROUNDS = 5  # in a row that find nothing to add
 EXACT = 1000  # times the rounding of y: an error this small means that the function seems a polynomial
 AUDIT_EVERY = 2  # the factor by which the runs grow between audits
 ROUGHER = 3  # times the best network's error, for an earlier one to show where that error lies
 
-PATIENCE = (1000, 200)  # runs, and runs per input, before the pace is judged
-PACE_SPAN = 8  # the factor in runs over which it is
+PATIENCE = 1000  # runs before the pace is judged,
+PATIENCE_PER_INPUT = 200  # and this many more for each input
+PACE_SPAN = 8  # the factor in runs over which it is judged
 PACE = 5  # the least fall of the error over that span; a smooth function's is far greater
 PACE_IN_BUDGET = 1.5  # the same where the user has set aside the runs
 OVERTIME = 1.5  # the factor in runs for which the probes may chase noise below the goal
 
 
+class Record(NamedTuple):
+    network: Network
+    error: float
+
+
 class Rounds:
-    """`run` leaves the best network in `best`, and says what kept it from passing, if anything."""
+    """The state of one fit between its rounds."""
 
     def __init__(self, growth: Growth, tol: float) -> None:
         self.growth = growth
@@ -50,57 +56,61 @@ class Rounds:
         self.goal = GOAL * tol
         self.target = TARGET * tol / math.sqrt(max(1, len(growth.leaves) / TARGET_INPUTS))
         self.constant = Network.constant(growth.tree, self.validation.centre())
-        self.records = [(1.0, self.constant)]  # the networks that were the best in their time, with their errors
-        self.history: list[tuple[int, float]] = []  # after each round on this tree, its runs and the least error
-        self.tree_start = 0  # the runs made before this tree
+        self.records = [Record(self.constant, 1.0)]  # the best networks in their time, from the last clearly rougher
+        self.history: list[tuple[int, float]] = []  # after each round since the start, its runs and the least error
+        self.start = 0  # the runs made before the present anchor and tree
         self.audited = 0  # the runs at the last audit
         self.extremes_run = False
 
     @property
-    def best(self) -> Network:
-        return self.records[-1][1]
+    def best(self) -> Record:
+        return self.records[-1]
 
     @property
     def n_runs(self) -> int:
         return len(self.simulator.used)
 
     def run(self) -> str | None:
+        """Grow the network until it passes. If it cannot, say why, and validate the best one further."""
         try:
-            return self._run()
+            obstacle = self.grow()
         except BudgetSpent:
-            return f"the budget of {self.simulator.budget} runs allows no better"
+            obstacle = f"the budget of {self.simulator.budget} runs allows no better"
+        if obstacle:
+            self.withstands_audit(self.best.network)
+            self.validation.confirm()
+        return obstacle
 
-    def _run(self) -> str | None:
+    def grow(self) -> str | None:
         idle_rounds = 0
         while idle_rounds < IDLE_ROUNDS:
+            # Measure the network.
             network = self.growth.network()
-            start = self.n_runs
+            n_runs = self.n_runs
             squares = self.measure(network)
             error = math.sqrt(squares.sum())
-            self.history.append((start - self.tree_start, self.records[-1][0]))
+            self.history.append((n_runs - self.start, self.best.error))
             if self.stalled():
-                if self.records[-1][0] > self.goal or self.withstands_audit(self.best):
-                    return "it falls too slowly, as it does with noise, a jump or a kink"
-                self.history.clear()
-                continue
+                return "it falls too slowly, as it does with noise, a jump or a kink"
             if self.growth.start_again() or (error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol)):
                 self.history.clear()
-                self.tree_start = self.n_runs
+                self.start = self.n_runs
                 continue
 
+            # Doubt a success. A simulator that seems a polynomial is often one only until it yields.
             gains = self.growth.gains()
-            settled = math.hypot(*gains) <= self.target
-            exact = error <= EXACT * self.growth.rounding
-            if exact and self.validation.doubt_exactness():
+            if error <= EXACT * self.growth.rounding and self.validation.add_many():
                 continue
-            if (exact or (settled and error <= self.goal)) and not self.withstands_audit(network):
-                continue
-            if settled and error <= self.goal:
-                self.record(error, network)
+            if math.hypot(*gains) <= self.target and error <= self.goal:
+                if not self.withstands_audit(network):
+                    continue
+                self.record(network, error)
                 return None
-            gains = self.look_closer(gains, squares, start)
+
+            # Find what it lacks, and add that.
+            gains = self.look_closer(gains, squares, n_runs)
             if math.hypot(*gains) > self.target:
-                self.enlarge(gains, start)
+                self.enlarge(gains, n_runs)
                 idle_rounds = 0
             else:
                 self.target /= 2
@@ -117,21 +127,20 @@ class Rounds:
             validation.audit(network.mean)
         squares = validation.squared_errors(network.mean(validation.X)).mean(axis=1)
         error = math.sqrt(squares.sum())
-        if error > self.records[-1][0]:  # which may date from fewer points
-            self.records[-1] = (validation.error(self.best.mean), self.best)
-        if error <= self.records[-1][0]:
-            self.record(error, network)
-        logger.info("%d runs, error %.2g", self.n_runs, self.records[-1][0])
+        if error > self.best.error:  # which may date from fewer points
+            self.records[-1] = Record(self.best.network, validation.error(self.best.network.mean))
+        if error <= self.best.error:
+            self.record(network, error)
+        logger.info("%d runs, error %.2g", self.n_runs, self.best.error)
         return squares
 
-    def record(self, error: float, network: Network) -> None:
-        """Make the network the best, and forget all before the last that is clearly rougher."""
-        self.records.append((error, network))
-        while len(self.records) > 2 and self.records[1][0] > ROUGHER * error:
+    def record(self, network: Network, error: float) -> None:
+        self.records.append(Record(network, error))
+        while self.records[1].error > ROUGHER * error:
             del self.records[0]
 
     def withstands_audit(self, network: Network) -> bool:
-        """Whether no run contradicts a network that seems to pass. This fit's own runs come first, to be retraced."""
+        """Whether no run contradicts the network. This fit's own runs come first, so that it can be retraced."""
         validation = self.validation
         if not self.extremes_run:
             self.extremes_run = True
@@ -146,7 +155,7 @@ class Rounds:
             return n_runs > OVERTIME * met[-1][0]
         before = [earlier for n, earlier in self.history if n <= n_runs / PACE_SPAN]
         pace = PACE if self.simulator.budget == math.inf else PACE_IN_BUDGET
-        patience = np.dot(PATIENCE, [1, len(self.growth.leaves)])
+        patience = PATIENCE + PATIENCE_PER_INPUT * len(self.growth.leaves)
         return bool(n_runs > patience and before and error > before[-1] / pace)
 
     def look_closer(self, gains: Array, squares: Array, n_runs: int) -> Array:
@@ -161,7 +170,7 @@ class Rounds:
         search_share = sum(len(node.rows) for node in nodes) / n_runs  # a search takes up to a run for every row
         if foreseen > self.target and foreseen * (SEARCH_SHORTFALL + SEARCH_PRICE * search_share) >= error:
             return gains
-        level = max(2 * self.target / math.sqrt(len(nodes)), SUSPECT_SHARE * error / len(nodes))
+        level = max(SUSPECT_TARGET * self.target / math.sqrt(len(nodes)), SUSPECT_SHARE * error / len(nodes))
         return self.growth.gains(self.validation.take(squares), level)
 
     def enlarge(self, gains: Array, start: int) -> None:

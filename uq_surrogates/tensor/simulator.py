@@ -1,5 +1,6 @@
 """The user's function for the length of one fit: a budget on top of the ledger of runs."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import tbcf
 from uq_surrogates.runs import Runs
 from uq_surrogates.tables import Array, Indices, Mask
 from uq_surrogates.tensor.marginals import Marginal
+
+logger = logging.getLogger("tbcf")
 
 Run = Callable[[list[Array]], list[Array]]  # blocks of points (..., d) -> their outputs (..., m), in one batch
 
@@ -104,5 +107,6 @@ class Simulator:
         """Make runs that the fit can do without: only as many as it can afford, and no matter if they fail."""
         X = X[: self.affordable(X)]
         if self.function is not None:
-            self.runs.call(self.function, X)
+            for point in self.runs.call(self.function, X):
+                logger.warning("the function failed at %s, so the model is not checked there", point.tolist())
         self.tried |= set(self.runs.find(X).tolist()) - self.used - {-1}

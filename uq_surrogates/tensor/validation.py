@@ -24,7 +24,7 @@ FEWEST_POINTS = 4  # under the tightest budget
 USUAL_POINTS = 20  # until half the runs to the power 2/3 are more
 BUDGET_SHARE = 1 / 5  # the most that the random points take
 RENEW_AT = 0.8  # of the points wanted, so that they come in batches
-SCEPTICAL_POINTS = 128  # that must agree before y is believed a polynomial; they meet 3% of cases 98 times in 100
+MANY_POINTS = 128  # meet what happens in 3% of cases 98 times in 100
 LARGEST_ERROR = 1e100  # whose square is a float
 
 WITNESS_MASS = 1e-4  # the probability that one run stands for; a smooth fit errs at no run by 100 times its RMS
@@ -98,14 +98,15 @@ class Validation:
         wanted = min(wanted, BUDGET_SHARE * simulator.budget, n_fresh + simulator.left / 2)
         if n_fresh < max(FEWEST_POINTS, RENEW_AT * wanted):
             self._add_random(int(max(FEWEST_POINTS, wanted)) - n_fresh)
-        while (self.y == self.y[0]).all() and len(self.X) < min(SCEPTICAL_POINTS, simulator.left / 2):
+        while (self.y == self.y[0]).all() and len(self.X) < min(MANY_POINTS, simulator.left / 2):
             self._add_random(len(self.X))
 
-    def doubt_exactness(self) -> bool:
-        """Add many points, unless that has been done. A simulator that seems exact is often so only until it yields."""
+    def add_many(self) -> bool:
+        """Bring the random points up to MANY_POINTS, as far as the budget allows. Says whether any were added."""
         before = self.random.sum()
-        if before < SCEPTICAL_POINTS:
-            self._add_random(int(max(0, min(SCEPTICAL_POINTS - before, self.simulator.left))), optional=True)
+        n = min(MANY_POINTS - before, self.simulator.left)
+        if n >= 1:
+            self._add_random(int(n), optional=True)
         return bool(self.random.sum() > before)
 
     def confirm(self) -> None:
