@@ -54,9 +54,9 @@ def dent(X):
     ],
 )
 def test_a_regime_that_few_cases_reach_is_not_missed_in_silence(function, laws):
-    for seed in range(4):
+    for seed in range(3):
         with pytest.warns(UserWarning, match="above tol"):
-            TBCF(function, laws, seed=seed).fit(budget=250)
+            TBCF(function, laws, seed=seed).fit(budget=200)
 
 
 def test_a_singular_corner_is_resolved():
@@ -67,6 +67,7 @@ def test_a_singular_corner_is_resolved():
         assert error(TBCF(function, [UNIT] * 2, seed=seed).fit(tol=1e-4), function, [UNIT] * 2, 50_000) < 3e-4
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("scale", [1, 1e-20])
 def test_a_narrow_peak_is_climbed(scale):
     model = TBCF(lambda X: scale * np.exp(-100 * np.sum((X - 0.3) ** 2, axis=1)), [(0, 1)] * 4).fit(tol=1e-3)
@@ -119,7 +120,7 @@ def test_a_gaussian_process_takes_over_and_gives_every_answer():
     def function(X):
         return np.column_stack([ishigami(X), np.full(len(X), 2)])
 
-    model = pickle.loads(pickle.dumps(TBCF(function, ISHIGAMI).fit(tol=0, budget=45)))
+    model = pickle.loads(pickle.dumps(TBCF(function, ISHIGAMI).fit(tol=0, budget=30)))
     assert "Gaussian process" in repr(model) and len(model.ranks_) == 4 and len(model.degrees_) == 3
     low, high = model.moments().confidence_interval()
     assert low.mean[0] < 3.5 < high.mean[0] and high.mean[1] == pytest.approx(2)

@@ -74,7 +74,7 @@ class Marginal:
         return tbcf.orthonormal_polynomials(self.values, masses, len(points) - 1)
 
     def plausibility(self, x: Array) -> Array:
-        """1 for a value in the bulk of the law, falling with the density in a tail, and 0 for one that it never takes."""
+        """1 for a value in the bulk of the law, less in a tail, and 0 for one that the law never takes."""
         cumulative = np.append(0, np.cumsum(self.masses)) / self.masses.sum()
         below = np.searchsorted(self.values, x - NEIGHBOURHOOD * self.spread, side="left")
         above = np.searchsorted(self.values, x + NEIGHBOURHOOD * self.spread, side="right")

@@ -37,12 +37,21 @@ PATIENCE_PER_INPUT = 200  # and this many more for each input
 PACE_SPAN = 8  # the factor in runs over which it is judged
 PACE = 5  # the least fall of the error over that span; a smooth function's is far greater
 PACE_IN_BUDGET = 1.5  # the same where the user has set aside the runs
-OVERTIME = 1.5  # the factor in runs for which the probes may chase noise below the goal
+OVERTIME = 1.5  # the factor in runs for which the probes may chase noise below the goal,
+OVERTIME_PACE = 2  # as they seem to unless their gains fall by this much meanwhile
 
 
 class Record(NamedTuple):
     network: Network
     error: float
+
+
+class Progress(NamedTuple):
+    """After one round."""
+
+    n_runs: int  # since the present anchor and tree
+    error: float  # the least so far
+    foreseen: float  # the norm of the last gains
 
 
 class Rounds:
@@ -57,7 +66,8 @@ class Rounds:
         self.target = TARGET * tol / math.sqrt(max(1, len(growth.leaves) / TARGET_INPUTS))
         self.constant = Network.constant(growth.tree, self.validation.centre())
         self.records = [Record(self.constant, 1.0)]  # the best networks in their time, from the last clearly rougher
-        self.history: list[tuple[int, float]] = []  # after each round since the start, its runs and the least error
+        self.history: list[Progress] = []
+        self.foreseen = math.inf
         self.start = 0  # the runs made before the present anchor and tree
         self.audited = 0  # the runs at the last audit
         self.extremes_run = False
@@ -89,7 +99,7 @@ class Rounds:
             n_runs = self.n_runs
             squares = self.measure(network)
             error = math.sqrt(squares.sum())
-            self.history.append((n_runs - self.start, self.best.error))
+            self.history.append(Progress(n_runs - self.start, self.best.error, self.foreseen))
             if self.stalled():
                 return "it falls too slowly, as it does with noise, a jump or a kink"
             if self.growth.start_again() or (error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol)):
@@ -99,9 +109,10 @@ class Rounds:
 
             # Doubt a success. A simulator that seems a polynomial is often one only until it yields.
             gains = self.growth.gains()
+            self.foreseen = math.hypot(*gains)
             if error <= EXACT * self.growth.rounding and self.validation.add_many():
                 continue
-            if math.hypot(*gains) <= self.target and error <= self.goal:
+            if self.foreseen <= self.target and error <= self.goal:
                 if not self.withstands_audit(network):
                     continue
                 self.record(network, error)
@@ -148,12 +159,13 @@ class Rounds:
         return not (validation.audit(network.mean) or validation.audit(network.mean, all_runs=True))
 
     def stalled(self) -> bool:
-        """Whether the error falls too slowly to go on, or has long been under the goal."""
-        n_runs, error = self.history[-1]
-        met = list(takewhile(lambda entry: entry[1] <= self.goal, reversed(self.history)))
-        if met:
-            return n_runs > OVERTIME * met[-1][0]
-        before = [earlier for n, earlier in self.history if n <= n_runs / PACE_SPAN]
+        """Whether the error falls too slowly to go on, or has long met the goal while the gains stand still."""
+        n_runs, error, foreseen = self.history[-1]
+        if error <= self.goal:
+            met = takewhile(lambda entry: entry.error <= self.goal, reversed(self.history))
+            then = next((entry for entry in met if OVERTIME * entry.n_runs < n_runs), None)
+            return then is not None and foreseen > then.foreseen / OVERTIME_PACE
+        before = [entry.error for entry in self.history if entry.n_runs <= n_runs / PACE_SPAN]
         pace = PACE if self.simulator.budget == math.inf else PACE_IN_BUDGET
         patience = PATIENCE + PATIENCE_PER_INPUT * len(self.growth.leaves)
         return bool(n_runs > patience and before and error > before[-1] / pace)
@@ -162,7 +174,7 @@ class Rounds:
         """The gains, after a search from the worst validation point if the probes miss something."""
         nodes = self.growth.nodes
         error = math.sqrt(squares.sum())
-        foreseen = math.hypot(*gains)
+        foreseen = self.foreseen
         if foreseen <= self.target and error < NEARLY_RIGHT * foreseen:
             self.target = foreseen / 2  # only ask more of them
             return gains
