@@ -30,7 +30,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, special
 
-Array = NDArray[np.floating[Any]]
+Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Function = Callable[[Array], Array]
 
@@ -284,7 +284,7 @@ def fit_tbcf(
         x, mass = quadrature(laws[node])
         if len(np.unique(x)) <= degree + extra_points:
             raise ValueError(f"laws[{node}] has too few distinct values for degree {degree}")
-        points = np.empty(0)
+        points: Array = np.empty(0)
         for _ in range(degree + 1 + extra_points):
             points = add_leja_point(x, mass, points)
         return leaf_space(np.arange(d) == node, orthonormal_polynomials(x, mass, degree), points)

@@ -53,7 +53,7 @@ def new_column(node: Node, parent: Node) -> tuple[Array, float] | None:
         # Of any M + 1 columns one is new, so only that many are listed, from the end of the product grid.
         masks = [~parent.mask]
         ends = [parent.columns]
-        weights = [parent.column_weights]
+        weights: list[Array] = [parent.column_weights]
         n = math.ceil((len(node.columns) + 1) / len(parent.columns))
         for factor in reversed(choices_of(siblings, depth)):
             masks.insert(0, factor.mask)

@@ -87,8 +87,7 @@ class Rounds:
         except BudgetSpent:
             obstacle = f"the budget of {self.simulator.budget} runs allows no better"
         if obstacle:
-            self.withstands_audit(self.best.network)
-            self.validation.confirm()
+            self.confirm()
         return obstacle
 
     def grow(self) -> str | None:
@@ -102,6 +101,11 @@ class Rounds:
             self.history.append(Progress(n_runs - self.start, self.best.error, self.foreseen))
             if self.stalled():
                 return "it falls too slowly, as it does with noise, a jump or a kink"
+            if self.chasing_noise():
+                if self.confirm() <= self.tol:
+                    return None
+                self.history.clear()
+                continue
             if self.growth.start_again() or (error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol)):
                 self.history.clear()
                 self.start = self.n_runs
@@ -139,11 +143,22 @@ class Rounds:
         squares = validation.squared_errors(network.mean(validation.X)).mean(axis=1)
         error = math.sqrt(squares.sum())
         if error > self.best.error:  # which may date from fewer points
-            self.records[-1] = Record(self.best.network, validation.error(self.best.network.mean))
+            self.measure_best()
         if error <= self.best.error:
             self.record(network, error)
         logger.info("%d runs, error %.2g", self.n_runs, self.best.error)
         return squares
+
+    def measure_best(self) -> None:
+        self.records[-1] = Record(self.best.network, self.validation.error(self.best.network.mean))
+
+    def confirm(self) -> float:
+        """The best network's error, after more points and an audit."""
+        while not self.withstands_audit(self.best.network):
+            logger.info("a run contradicts the network")
+        self.validation.confirm()
+        self.measure_best()
+        return self.best.error
 
     def record(self, network: Network, error: float) -> None:
         self.records.append(Record(network, error))
@@ -158,17 +173,20 @@ class Rounds:
             validation.run_extremes(network.mean)
         return not (validation.audit(network.mean) or validation.audit(network.mean, all_runs=True))
 
+    def chasing_noise(self) -> bool:
+        """Whether the goal has long been met, while the gains stand still above the target."""
+        now = self.history[-1]
+        met = takewhile(lambda entry: entry.error <= self.goal, reversed(self.history))
+        then = next((entry for entry in met if OVERTIME * entry.n_runs < now.n_runs), None)
+        return then is not None and now.foreseen > then.foreseen / OVERTIME_PACE
+
     def stalled(self) -> bool:
-        """Whether the error falls too slowly to go on, or has long met the goal while the gains stand still."""
-        n_runs, error, foreseen = self.history[-1]
-        if error <= self.goal:
-            met = takewhile(lambda entry: entry.error <= self.goal, reversed(self.history))
-            then = next((entry for entry in met if OVERTIME * entry.n_runs < n_runs), None)
-            return then is not None and foreseen > then.foreseen / OVERTIME_PACE
+        """Whether the error is above the goal, and falls too slowly to go on."""
+        n_runs, error, _ = self.history[-1]
         before = [entry.error for entry in self.history if entry.n_runs <= n_runs / PACE_SPAN]
         pace = PACE if self.simulator.budget == math.inf else PACE_IN_BUDGET
         patience = PATIENCE + PATIENCE_PER_INPUT * len(self.growth.leaves)
-        return bool(n_runs > patience and before and error > before[-1] / pace)
+        return bool(n_runs > patience and before and error > max(self.goal, before[-1] / pace))
 
     def look_closer(self, gains: Array, squares: Array, n_runs: int) -> Array:
         """The gains, after a search from the worst validation point if the probes miss something."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg
 
-from uq_surrogates.tables import Array, Indices, by_chunks
+from uq_surrogates.tables import Array, Indices, by_chunks, chunks
 from uq_surrogates.tensor.marginals import Marginal, from_scores
 from uq_surrogates.tensor.network import FLAT
 from uq_surrogates.tensor.simulator import Simulator
@@ -93,7 +93,7 @@ class Validation:
     def renew(self) -> None:
         """Keep the fresh points a small share of the runs and the budget, but take many before believing y constant."""
         simulator = self.simulator
-        n_fresh = np.sum(self.random & self.fresh)
+        n_fresh = int(np.sum(self.random & self.fresh))
         wanted = max(USUAL_POINTS, len(simulator.used) ** (2 / 3) / 2)
         wanted = min(wanted, BUDGET_SHARE * simulator.budget, n_fresh + simulator.left / 2)
         if n_fresh < max(FEWEST_POINTS, RENEW_AT * wanted):
@@ -155,10 +155,10 @@ class Validation:
         masses = self.run_masses()[rows]
         spread = self.spread()
 
-        def mean_squares(part: Indices) -> Array:
-            return relative_squares(predict(X[part]) - simulator.outputs(rows[part]), spread).mean(axis=1)
-
-        parts = masses * by_chunks(mean_squares, np.arange(len(rows)), len(spread))
+        squares = np.empty(len(rows))
+        for part in chunks(len(rows), len(spread)):
+            squares[part] = relative_squares(predict(X[part]) - simulator.outputs(rows[part]), spread).mean(axis=1)
+        parts = masses * squares
         if parts.max(initial=0) <= max(self.error(predict), FLAT) ** 2:
             return False
         worst = [parts.argmax()]
