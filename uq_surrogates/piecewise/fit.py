@@ -106,9 +106,9 @@ def price(partition: Partition) -> float:
 
 
 def assemble(whole: Partition, found: Partition, least: int, fronts: bool = True) -> Fit:
-    """Of one polynomial, the partition that was found, and fronts, whichever predicts best, the gate's mistakes counted.
+    """Of one polynomial, the partition that was found, and fronts, whichever predicts best.
 
-    `least` is the least number of elements.
+    The gate's mistakes count against a partition. `least` is the least number of elements.
     """
     if least > 1:
         return finish(found, *fit_gate(found))

@@ -20,6 +20,7 @@ from uq_surrogates.tables import by_chunks
 logger = logging.getLogger("meacd")
 
 MIN_RUNS = 8  # for each term of a plane: fewer cannot pay for a level and a profile
+MIN_INSIDE = 2  # likewise, inside the front: with fewer the hard border stays
 SAMPLE_RUNS = 2000  # on which a front is refined ...
 SAMPLE_TERMS = 150  # ... with this many terms in its profile, before a last round with all of both
 ROUNDS = 12  # at most
@@ -58,6 +59,7 @@ def refine(x: Array, f: Array, level: Level, degree: int, tol: float) -> Front:
 def front_element(data: Observations, front: Front, rows: Mask) -> Element:
     """A front as an element. Each run's error includes the variance around it, where a stretch may lack runs."""
     x = data.x[rows]
+    front = front.hedged(x, data.f[rows])
     pairs = neighbour_pairs(data, rows)
     first, second = pairs[:, sample(pairs.shape[1], PROBES)]
     along = np.random.default_rng(0).random((len(first), 1))
@@ -68,7 +70,7 @@ def front_element(data: Observations, front: Front, rows: Mask) -> Element:
 
 
 def find_front(data: Observations, rows: Mask, rival: float, level: Level | None = None) -> Element | None:
-    """A resolved front through some runs, if one comes near the mean squared error `rival`. It may start at a level."""
+    """A front through some runs, if one comes near the mean squared error `rival`. It may start at a level."""
     x = data.x[rows]
     f = data.f[rows]
     n, d = x.shape
@@ -85,7 +87,7 @@ def find_front(data: Observations, rows: Mask, rival: float, level: Level | None
         last = fit_front(x, f, front.level, data.degree, min(data.max_terms, n // 2), front.profile)
         if len(some) < n or last.error < front.error:
             front = last
-    return front_element(data, front, rows) if front.resolved(x) else None
+    return front_element(data, front, rows) if front.inside(x).sum() >= MIN_INSIDE * (d + 1) else None
 
 
 def replace(partition: Partition, group: list[int], element: Element) -> Partition:

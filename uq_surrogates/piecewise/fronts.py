@@ -17,7 +17,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy.linalg import blas, lapack
 
-from meacd import Array
+from meacd import Array, Mask
 from uq_surrogates.piecewise.expansion import JITTER, Basis, Expansion, expand, leverage
 from uq_surrogates.piecewise.outputs import leading_components
 
@@ -50,6 +50,11 @@ def solve(gram: Array, right: Array) -> Array:
     return lapack.dposv(gram, right, lower=1)[1]
 
 
+def inverse_root(precision: Array) -> Array:
+    """The lower triangular matrix for which root.T @ root is the inverse."""
+    return lapack.dtrtri(lapack.dpotrf(precision, lower=1)[0], lower=1)[0]
+
+
 def squash(phi: Array) -> Array:
     return np.arctan(phi) * (2 / np.pi)
 
@@ -68,26 +73,29 @@ class Level(NamedTuple):
         """The profile's inputs (x, s), shape (n, d + 1)."""
         return np.c_[x, squash(self(x))]
 
-    def grown(self, root: Array) -> Self:
-        """The linear terms, those that are significant under the covariance root.T @ root, and those just above."""
+    def grown(self, root: Array, least: float = SIGNIFICANT) -> Self:
+        """The linear terms, those at least so many standard deviations from 0, and those one degree above these.
+
+        The coefficients' covariance is root.T @ root. Each term's prior is set by its own size, or its parents'.
+        """
         k = self.basis.k
         d = k.shape[1]
         variance = (root**2).sum(0)
         size = np.sqrt(self.w**2 + variance)
         linear = k.sum(1) <= 1
-        significant = self.w**2 > SIGNIFICANT**2 * variance
-        kept = linear | significant
-        above = (k[significant, None] + np.eye(d, dtype=np.intp)).reshape(-1, d)
-        terms, which = np.unique(np.vstack([k[kept], above]), axis=0, return_inverse=True)
+        parents = self.w**2 >= least**2 * variance
+        kept = linear | parents
+        children = (k[parents, None] + np.eye(d, dtype=np.intp)).reshape(-1, d)
+        terms, which = np.unique(np.vstack([k[kept], children]), axis=0, return_inverse=True)
         which = which.ravel()
 
         own_scale = np.where(linear, size.max(), OWN_SCALE * size)
         scale = np.zeros(len(terms))
-        np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[significant], d)])
+        np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
         w = np.zeros(len(terms))
         w[which[: kept.sum()]] = self.w[kept]
-        largest = np.argsort(-scale, kind="stable")[:LEVEL_TERMS]
-        return self._replace(basis=self.basis._replace(k=terms[largest]), w=w[largest], scale=scale[largest])
+        chosen = np.lexsort([-scale, w == 0])[:LEVEL_TERMS]
+        return self._replace(basis=self.basis._replace(k=terms[chosen]), w=w[chosen], scale=scale[chosen])
 
 
 class Design:
@@ -126,24 +134,30 @@ class Projection:
     """The ridge fit of a profile to f (n, q), under a level with the coefficients w."""
 
     def __init__(self, design: Design, f: Array, penalty: Array, w: Array) -> None:
-        penalty = penalty + JITTER * len(f)
+        self.penalty = penalty + JITTER * len(f)
         self.design = design
         self.w = w
         self.A = design.matrix(w)
-        self.gram = blas.dsyrk(1, self.A, trans=1, lower=1) + np.diag(penalty)
+        self.gram = blas.dsyrk(1, self.A, trans=1, lower=1) + np.diag(self.penalty)
         self.c = solve(self.gram, inner(self.A, f))
         self.residual = f - dot(self.A, self.c)
-        self.noise = ((self.residual**2).sum() + (penalty[:, None] * self.c**2).sum()) / len(f) + MIN_NOISE
+        misfit = (self.residual**2).sum() + (self.penalty[:, None] * self.c**2).sum()
+        self.noise = misfit / len(f) + MIN_NOISE
 
-    def linearise(self, scale: Array) -> tuple[Array, Array, list[Array]]:
-        """The posterior precision of w (P, P), the slope of its log (P,), and how c falls as w rises, (M, P) each."""
+    def linearise(self, scale: Array, heard: Mask | None = None) -> tuple[Array, Array, list[Array]]:
+        """The posterior precision of w (P, P), the slope of its log (P,), and how c falls as w rises, (M, P) each.
+
+        With `heard`, only those runs tell anything about w.
+        """
         J = self.design.jacobians(self.w, self.c)
-        moments = [inner(self.A, each) for each in J]
-        coupling = [solve(self.gram, moment) for moment in moments]
-        direct = sum(map(inner, J, J))
-        absorbed = sum(map(inner, moments, coupling))  # the part of a move that the profile can undo
-        precision = (direct - absorbed + np.diag(JITTER * np.diagonal(direct))) / self.noise + np.diag(scale**-2.0)
-        pull = sum(inner(each, r[:, None])[:, 0] for each, r in zip(J, self.residual.T, strict=True))
+        if heard is not None:
+            J = [each * heard[:, None] for each in J]
+        coupling = [solve(self.gram, inner(self.A, each)) for each in J]
+        # What is left of a move of the level when the profile has undone what it can, and the penalty on undoing it
+        left = np.vstack([each - dot(self.A, undone) for each, undone in zip(J, coupling, strict=True)])
+        gram = inner(left, left) + sum(inner(undone, self.penalty[:, None] * undone) for undone in coupling)
+        precision = (gram + np.diag(JITTER * gram.diagonal())) / self.noise + np.diag(scale**-2.0)
+        pull = inner(np.vstack(J), self.residual.T.reshape(-1, 1))[:, 0]
         return precision, pull / self.noise - self.w / scale**2, coupling
 
     def cost(self, scale: Array) -> float:
@@ -215,25 +229,28 @@ class Front(NamedTuple):
         slopes = Design(x, self.profile.basis, self.level.basis).slopes(phi, self.c)
         return np.linalg.norm(slopes, axis=1)
 
-    def resolved(self, x: Array) -> bool:
-        """Whether at least as many of the runs x lie inside the front as its level has free coefficients.
-
-        With fewer, many fronts meet all the runs exactly, and leaving one run out does not show it.
-        """
+    def inside(self, x: Array) -> Mask:
+        """Which runs lie inside the front. Its steepest part may well lie between them."""
         phi = self.level(x)
         at_runs = self.steepness(x, phi)
         sweep = np.tan(np.linspace(*np.arctan([phi.min(), phi.max()]), SWEEP))
         peak = self.steepness(np.tile(x[at_runs.argmax()], (SWEEP, 1)), sweep).max()
-        free = 1 - (self.root**2).sum(0) / self.level.scale**2
-        return bool((at_runs > INSIDE * peak).sum() >= free.sum())
+        return at_runs > INSIDE * peak
+
+    def hedged(self, x: Array, f: Array) -> Self:
+        """The same front through its runs x and f, with the doubt about its level that the fit itself hides.
+
+        The level may lack terms, so those of the next degree count as unknown. And only the runs inside place it:
+        the others seem to, but only through ripples in the profile's tails.
+        """
+        level = self.level.grown(self.root, least=0)
+        design = Design(x, self.profile.basis, level.basis)
+        fit = Projection(design, leading_components(f, COMPONENTS), self.profile.penalty, level.w)
+        precision, _, coupling = fit.linearise(level.scale, self.inside(x))
+        return self._replace(level=level, coupling=coupling, root=inverse_root(precision))
 
 
 Model = Expansion | Front  # of an element
-
-
-def inverse_root(precision: Array) -> Array:
-    """The lower triangular matrix for which root.T @ root is the inverse."""
-    return lapack.dtrtri(lapack.dpotrf(precision, lower=1)[0], lower=1)[0]
 
 
 def fit_front(x: Array, f: Array, level: Level, degree: int, max_terms: int, like: Expansion | None = None) -> Front:
