@@ -84,9 +84,10 @@ def test_two_thresholds_give_the_range_between_them():
             probability(model, above, below)
 
 
-def test_the_interval_of_a_probability_is_that_of_the_error_bars():
+def test_the_interval_of_a_probability_holds_a_shift_of_most_of_an_error_bar():
     low, high = probability(surface(lambda X: X[:, 0], [NORMAL], std=0.1), 3, None).confidence_interval()
-    np.testing.assert_allclose([low.value, high.value], special.ndtr([-3.196, -2.804]), rtol=0.06)
+    assert special.ndtr(-3.2) < low.value < special.ndtr(-3.08)
+    assert special.ndtr(-2.92) < high.value < special.ndtr(-2.8)
 
 
 def test_intervals_hold_a_biased_surrogate_and_close_in_with_its_error():

@@ -15,8 +15,6 @@ EXPLORE_EVERY = 5  # such a run fills the largest gap, in case the model is wron
 SAME_POINT = 1e-9  # a candidate this near to a run is that run
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
-MISTRUST = 0.1  # the chance given to the error bars being too narrow, so that runs also look for other regions
-WIDER = 3.0  # by this factor
 TEMPER = 0.7  # the power of the inputs' density in a candidate's merit: under 1, as a run also informs its surroundings
 
 
@@ -37,9 +35,8 @@ def around_threshold(surface: Surface, threshold: Array, n: int, rng: np.random.
 
 
 def doubt(outlook: Outlook, threshold: Array) -> Array:
-    """The chance, (n, m), that an output lies on the other side of the threshold, if the error bars may be wrong."""
-    wide = outlook._replace(stds=WIDER * outlook.stds)
-    above = (1 - MISTRUST) * outlook.chance(threshold, np.inf) + MISTRUST * wide.chance(threshold, np.inf)
+    """The chance, (n, m), that an output lies on the other side of the threshold than is believed."""
+    above = outlook.chance(threshold, np.inf)
     return np.minimum(above, 1 - above).clip(0)
 
 

@@ -4,15 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from uq_surrogates.answers.events import draw_cloud, find_event, margins
 from uq_surrogates.answers.surface import Surface, normal_quantile
 from uq_surrogates.tables import Array, chunks
 
-N_POINTS = 2**17  # on which the predictions are counted
-DOUBT_POINTS = 2**14  # on which the error bars are, at several times the cost
-SURENESS = np.linspace(0, 6, 121)  # normal scores of the chance that a point is counted rightly
+N_POINTS = 2**16  # on which the predictions are counted
+DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
 
 
@@ -26,15 +24,15 @@ class ProbabilityResult:
 
     value: Any
     standard_error: Any = field(repr=False)  # of the sampling alone
-    doubts: Array = field(repr=False)  # (2, SURENESS, ...): the mass counted in, and out, with less than each sureness
+    miscounted: Array = field(repr=False)  # the probability expected to be wrongly counted in, and wrongly left out
 
     def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Probability, Probability]:
-        """The low end leaves out every point that the error bars leave in doubt, and the high end counts them all."""
-        z = normal_quantile(confidence_level)
-        inside, outside = self.doubts[:, min(np.searchsorted(SURENESS, z), len(SURENESS) - 1)]
-        reach = z * self.standard_error + UNRESOLVED
-        low = np.maximum(self.value - inside - reach, 0)
-        return Probability(low), Probability(np.minimum(self.value + outside + reach, 1))
+        """The low and the high end for the simulator's probability.
+
+        The miscounts on the two sides mostly cancel. Each end takes those of one side as a standard error.
+        """
+        down, up = normal_quantile(confidence_level) * (self.miscounted + self.standard_error) + UNRESOLVED
+        return Probability(np.maximum(self.value - down, 0)), Probability(np.minimum(self.value + up, 1))
 
 
 def read_event(surface: Surface, above: Any, below: Any) -> tuple[Array, Array]:
@@ -65,11 +63,9 @@ def probability(surface: Surface, above: Any, below: Any) -> ProbabilityResult:
     variance = squares * (1 - value) ** 2 + (weights @ weights - squares) * value**2
 
     Z, weights = draw_cloud(DOUBT_POINTS, centres, rng)
-    doubts = np.zeros((2, len(SURENESS) + 1, surface.m))
+    miscounted = np.zeros((2, surface.m))
     for rows in chunks(len(Z), 4 * surface.width):
-        score = special.ndtri(surface.outlook(surface.inputs.from_scores(Z[rows])).chance(above, below).clip(0, 1))
-        outside = margins(surface, Z[rows], above, below) >= 0
-        sureness = np.searchsorted(SURENESS, np.where(outside, -score, score))
-        np.add.at(doubts, (outside.astype(int), sureness, np.arange(surface.m)), weights[rows, None])
-    doubts = np.cumsum(doubts, axis=1)[:, :-1]
-    return ProbabilityResult(*map(surface.shaped, (value.clip(0, 1), np.sqrt(variance.clip(0)), doubts)))
+        chance = surface.outlook(surface.inputs.from_scores(Z[rows])).chance(above, below).clip(0, 1)
+        inside = margins(surface, Z[rows], above, below) < 0
+        miscounted += weights[rows] @ np.array([inside * (1 - chance), ~inside * chance])
+    return ProbabilityResult(*map(surface.shaped, (value.clip(0, 1), np.sqrt(variance.clip(0)), miscounted)))

@@ -14,6 +14,8 @@ from uq_surrogates.inputs import Inputs
 from uq_surrogates.tables import Array, read_numbers
 
 TINY = 1e-300
+MISTRUST = 0.1  # the chance given to the error bars being too narrow, as they are where a feature has not been seen
+WIDER = 3.0  # by this factor
 
 
 class Outlook(NamedTuple):
@@ -41,11 +43,14 @@ class Outlook(NamedTuple):
         return np.hypot(self.means - self.likeliest(), self.stds) / units
 
     def chance(self, above: Any, below: Any) -> Array:
-        """The probability that above < y < below, (n, m)."""
-        with np.errstate(over="ignore"):
-            under_top = special.ndtr((below - self.means) / (self.stds + TINY))
-            under_bottom = special.ndtr((above - self.means) / (self.stds + TINY))
-        return self.average(under_top - under_bottom)
+        """The probability that above < y < below, (n, m), allowing for error bars that are too narrow."""
+
+        def within(stds: Array) -> Array:
+            with np.errstate(over="ignore"):
+                return special.ndtr((below - self.means) / stds) - special.ndtr((above - self.means) / stds)
+
+        trusting = within(self.stds + TINY)
+        return self.average(trusting + MISTRUST * (within(WIDER * self.stds + TINY) - trusting))
 
 
 class Surface(NamedTuple):
