@@ -11,7 +11,7 @@ from tensor_cases import BOREHOLE, ISHIGAMI, UNIT, Recorder, borehole, error, is
 
 from tbcf import TBCF
 from uq_surrogates.tensor import hybrid
-from uq_surrogates.tensor.validation import corner_scores
+from uq_surrogates.tensor.validation import corner_design
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def small_processes(monkeypatch):
 
 @pytest.mark.parametrize("d", [1, 3, 4, 5, 11, 12, 16])
 def test_any_three_inputs_meet_in_all_their_corners(d):
-    high = corner_scores(d, np.random.default_rng(d)) > 0
+    high = corner_design(d, np.random.default_rng(d))
     for triple in itertools.combinations(range(d), min(d, 3)):
         assert len(set(map(bytes, high[:, triple]))) == 2 ** len(triple)
 
@@ -57,6 +57,11 @@ def test_a_regime_that_few_cases_reach_is_not_missed_in_silence(function, laws):
     for seed in range(3):
         with pytest.warns(UserWarning, match="above tol"):
             TBCF(function, laws, seed=seed).fit(budget=200)
+
+
+def test_two_rare_faults_are_tried_together():
+    model = TBCF(lambda X: X[:, 0] + 1000 * X[:, 1] * X[:, 2], [UNIT, *[stats.bernoulli(1e-3)] * 2]).fit()
+    assert model.moments().variance == pytest.approx(4 / 3, rel=1e-5)
 
 
 def test_a_singular_corner_is_resolved():

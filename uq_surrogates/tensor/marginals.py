@@ -11,6 +11,7 @@ from uq_surrogates.tables import Array
 
 MAX_DEGREE = 100
 TAIL_EXCESS = math.log(1000)  # how much more a polynomial must weigh beyond reach for the tails to dominate it
+END_SCORE = 2.5  # beyond which lies 0.6% of a law
 SAME_VALUE = 1e-9  # of an input's spread: values this close are one, so that runs survive a text file
 NEIGHBOURHOOD = 1 / 8  # of an input's spread, to each side of a value: a quarter of σ for a normal law
 THIN = 0.002  # the probability of that neighbourhood under which a value is in a tail: past 3σ for a normal law
@@ -41,9 +42,9 @@ class Marginal:
         self.values, self.masses = quadrature(law)
         lowest, low, self.median, high, highest = self.from_scores(np.array([-REACH, -1, 0, 1, REACH]))
         self.reached = (lowest <= self.values) & (self.values <= highest)
-        self.spread = high - low
+        self.spread = high - low or highest - lowest or 1.0  # 2σ, unless a discrete law sits mostly on one value
         self.max_degree = min(MAX_DEGREE, int(self.reached.sum()) - 1)
-        self.resolution = SAME_VALUE * (self.spread or highest - lowest or 1)
+        self.resolution = SAME_VALUE * self.spread
         if not law.discrete and len(np.unique(self.values)) < 2 * MAX_DEGREE:
             raise ValueError(f"{label} is too narrow for its offset: subtract the offset from it")
         if not law.discrete and self.tails_dominate(np.full(2, self.median)):  # even for a parabola
@@ -58,6 +59,14 @@ class Marginal:
         if self.law.discrete or has_breaks(self.law):
             return self.law.from_scores(z)
         return np.interp(z, SCORES, self.values)
+
+    def ends(self) -> Array:
+        """A low and a high value. A discrete law's are not its median, however rare the others are, as a fault is."""
+        low, high = self.from_scores(np.array([-END_SCORE, END_SCORE]))
+        values = self.values[self.reached]
+        below = values[values < self.median].max(initial=values[0])
+        above = values[values > self.median].min(initial=values[-1])
+        return np.array([min(low, below), max(high, above)])
 
     def tails_dominate(self, points: Array) -> bool:
         """Whether the polynomial that vanishes at the points weighs far more beyond reach than within it."""

@@ -147,7 +147,7 @@ def unused(points: Array, used: Array, mask: Mask) -> list[int]:
 
 def divide(B: Array, A: Array) -> Array:
     """B A⁻¹, by least squares, for A square or wide."""
-    return np.linalg.lstsq(A.T, B.T, rcond=RCOND)[0].T
+    return np.asarray(np.linalg.lstsq(A.T, B.T, rcond=RCOND)[0]).T
 
 
 def tabulate(run: Run, nodes: list[Node]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import linalg
 
-from uq_surrogates.tables import Array, Indices, by_chunks, chunks
+from uq_surrogates.tables import Array, Indices, Mask, by_chunks, chunks
 from uq_surrogates.tensor.marginals import Marginal, from_scores
 from uq_surrogates.tensor.network import FLAT
 from uq_surrogates.tensor.simulator import Simulator
@@ -28,7 +28,6 @@ MANY_POINTS = 128  # meet what happens in 3% of cases 98 times in 100
 LARGEST_ERROR = 1e100  # whose square is a float
 
 WITNESS_MASS = 1e-4  # the probability that one run stands for; a smooth fit errs at no run by 100 times its RMS
-CORNER_SCORE = 2.5  # beyond which lies 0.6% of an input's law
 CORNER_PAIRS = 16  # of opposite corners, with many inputs; any three then meet in a given way 99 times in 100
 TWELVE_RUNS = (1, 1, -1, 1, 1, 1, -1, -1, -1, 1, -1)  # the row whose cyclic shifts make a design for 11 inputs
 CORNER_SHARE = 1 / 10  # of the budget
@@ -36,8 +35,8 @@ EXTREME_AMONG = 2000  # random points, of which those with the least and the gre
 EXTREME_OUTPUTS = 3  # the most outputs for which that is done
 
 
-def corner_scores(d: int, rng: np.random.Generator) -> Array:
-    """Corners, (n, d), among which any three inputs are high and low in all eight ways: 8 to 32 of them.
+def corner_design(d: int, rng: np.random.Generator) -> Mask:
+    """Which inputs are high, (n, d), in 8 to 32 corners among which any three inputs meet in all eight ways.
 
     They are Plackett and Burman's design of 12 runs, or else a Hadamard matrix and its opposite.
     """
@@ -48,7 +47,7 @@ def corner_scores(d: int, rng: np.random.Generator) -> Array:
         if d > CORNER_PAIRS:
             half = rng.choice([-1, 1], (CORNER_PAIRS, d))
         signs = np.hstack([half, -half]).reshape(-1, d)
-    return CORNER_SCORE * signs * rng.choice([-1, 1], d)
+    return signs * rng.choice([-1, 1], d) > 0
 
 
 class Validation:
@@ -124,9 +123,10 @@ class Validation:
     def run_corners(self) -> None:
         """Run the corners, if the budget leaves room beside the least network."""
         d = len(self.marginals)
-        Z = corner_scores(d, self.aiming_rng)
-        n = min(len(Z), CORNER_SHARE * self.simulator.budget, (self.simulator.left - d - 1) / 2)
-        self.simulator.attempt(from_scores(self.marginals, Z[: max(int(n), 0)]))
+        low, high = np.transpose([marginal.ends() for marginal in self.marginals])
+        X = np.where(corner_design(d, self.aiming_rng), high, low)
+        n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - d - 1) / 2)
+        self.simulator.attempt(X[: max(int(n), 0)])
 
     def run_extremes(self, predict: Predict) -> None:
         """Run the likely points at which a few outputs are predicted to be least and greatest."""
