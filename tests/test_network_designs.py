@@ -127,5 +127,6 @@ def test_runs_aimed_at_a_threshold_find_both_failure_regions():
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
 def test_every_strategy_can_aim_at_a_threshold(strategy):
-    model = NestedGP(INPUTS, CODES[:1]).fit(points(7))
-    assert np.median(np.abs(CODES[0].function(*model.ask(4, strategy, threshold=1.5)["source"]) - 1.5)) < 0.25
+    model = NestedGP(INPUTS, [Code("y", lambda a, b: np.hypot(a - 0.3, b - 0.4), ("a", "b"))]).fit(points(30))
+    asked = np.column_stack(model.ask(4, strategy, threshold=0.3)["y"])
+    assert np.median(np.abs(model.predict(asked) - 0.3)) < 0.05
