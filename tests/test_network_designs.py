@@ -127,6 +127,16 @@ def test_runs_aimed_at_a_threshold_find_both_failure_regions():
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
 def test_every_strategy_can_aim_at_a_threshold(strategy):
-    model = NestedGP(INPUTS, [Code("y", lambda a, b: np.hypot(a - 0.3, b - 0.4), ("a", "b"))]).fit(points(30))
-    asked = np.column_stack(model.ask(4, strategy, threshold=0.3)["y"])
-    assert np.median(np.abs(model.predict(asked) - 0.3)) < 0.05
+    model = NestedGP(INPUTS, [Code("y", lambda a, b: a + b + 1e-2 * np.sin(1e4 * a * b), ("a", "b"))]).fit(points(30))
+    a, b = model.ask(5, strategy, threshold=0.6)["y"]
+    assert np.median(np.abs(a + b - 0.6)) < 0.1
+
+
+def test_scouts_look_where_the_model_suspects_nothing():
+    model = NestedGP(
+        {"a": stats.norm(), "b": stats.norm()}, [Code("y", lambda a, b: a + np.sin(1e4 * b) / 50, ("a", "b"))]
+    )
+    a, b = model.fit(model.sample(15)).ask(20, threshold=3)["y"]
+    away = np.abs(a - 3) > 1
+    assert 2 <= away.sum() <= 4
+    assert np.all(np.hypot(a, b)[away] > 3)

@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 
 from nested_gp import (
     FLOOR,
+    SAME_POINT,
     Candidates,
     Covariance,
     Pick,
@@ -21,7 +22,7 @@ from nested_gp import (
     clustering,
     linearise,
 )
-from uq_surrogates.answers.next_runs import around_threshold, doubt
+from uq_surrogates.answers.next_runs import EXPLORE_EVERY, around_threshold, doubt
 from uq_surrogates.answers.surface import Outlook
 from uq_surrogates.inputs import quasi_uniform
 from uq_surrogates.kriging.emulator import MAX_VECTOR
@@ -39,6 +40,8 @@ TAIL = 1e-4  # the probability that a cloud leaves out at each end of an input, 
 BLURRED = 0.02  # a predicted curve that is unsure by this share of its range may be unlike any true one
 THRESHOLD_POINTS = 2**14  # among which those in doubt about a threshold are sought
 MISTRUST = 0.1  # the chance given to error bars being too narrow, so that runs also look for other failure regions
+N_SCOUTS = 128
+SCOUTING_REACH = 1.0  # in normal scores, beyond the points in doubt: what lies farther out is too rare to matter
 WIDER = 3.0  # by this factor
 
 
@@ -65,7 +68,8 @@ def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
 class Goal(NamedTuple):
     """What a design is to lower: the sum over the points X, and over some codes' columns, of worth * variance.
 
-    The first N_CANDIDATES points are the candidates.
+    The first N_CANDIDATES points are the candidates. Those of no weight are *scouts*: places at which to look for
+    what the model does not suspect.
     """
 
     X: Array  # (n, d)
@@ -124,7 +128,12 @@ def threshold_goal(fitted: Fitted, thresholds: Mapping[str, Array], rng: np.rand
     added = weights * (by_chunks(adds, X, sum(map(len, thresholds.values()))) + FLOOR)
     priorities = added / (1 - rng.random(len(X)))
     kept = np.argsort(-priorities)[: 2 * N_CANDIDATES]
-    return Goal(X[kept], weights[kept] * np.maximum(priorities[kept[-1]] / added[kept], 1), worths)
+    kept_weights = weights[kept] * np.maximum(priorities[kept[-1]] / added[kept], 1)
+
+    radii = np.linalg.norm(fitted.inputs.to_scores(X), axis=1)
+    scouts = np.flatnonzero(radii < np.average(radii, weights=added) + SCOUTING_REACH)
+    scouts = rng.permutation(scouts)[:N_SCOUTS]
+    return Goal(X[np.r_[scouts, kept]], np.r_[np.zeros(len(scouts)), kept_weights], worths)
 
 
 def wary(mean: Array, std: Array) -> Outlook:
@@ -160,6 +169,8 @@ class Plan:
         self.costly = {name: fitted.emulated[name] for name in self.network.wiring if name in fitted.emulated}
 
         viable = ~np.any([fitted.failing(code, goal.X) for code in goal.worth], axis=0)
+        if strategy == "clustering":  # it would take nothing but scouts
+            viable &= goal.weights > 0
         self.goal = Goal(goal.X[viable], goal.weights[viable], goal.worth)
         self.X = self.goal.X
         self.n_candidates = min(N_CANDIDATES, len(self.X))
@@ -201,8 +212,8 @@ class Plan:
         shares = (np.concatenate(parts) + FLOOR) * self.goal.weights[:, None]
         return {name: shares[:, linear.own[name]] for name in self.costly}
 
-    def picks(self, costs: Mapping[str, float]) -> Iterator[Pick]:
-        """The runs of the codes that are named in `costs`."""
+    def picks(self, costs: Mapping[str, float], spent: float) -> Iterator[Pick]:
+        """The runs of the codes that are named in `costs`, after runs that have cost `spent`."""
         nodes = {name: node for name, node in self.costly.items() if name in costs}
         if not nodes or self.n_candidates == 0:
             return iter([])
@@ -219,4 +230,30 @@ class Plan:
         for name, node in nodes.items():
             terms = node.emulator.covariances(features[name], features[name][: self.n_candidates])
             reductions[name] = VarianceReduction(list(map(Covariance._make, terms)), shares[name], candidates[name])
-        return chained_i_optimal(reductions) if self.strategy == "chained" else best_i_optimal(reductions, costs)
+        picks = chained_i_optimal(reductions) if self.strategy == "chained" else best_i_optimal(reductions, costs)
+        return self._with_scouts(picks, reductions, costs, spent)
+
+    def _with_scouts(
+        self,
+        picks: Iterator[Pick],
+        reductions: Mapping[str, VarianceReduction],
+        costs: Mapping[str, float],
+        spent: float,
+    ) -> Iterator[Pick]:
+        """The picks, with one part in EXPLORE_EVERY of the cost going to the scout in the widest gap of any code."""
+        scouts = self.goal.weights[: self.n_candidates] == 0
+        while True:
+            gaps = {name: reduction.candidates.gaps * scouts for name, reduction in reductions.items()}
+            widest = max(gaps, key=lambda name: gaps[name].max())
+            names = list(reductions) if self.strategy == "chained" else [widest]
+            due = round(spent / sum(costs[name] for name in names)) % EXPLORE_EVERY == 0
+            if due and gaps[widest].max() > SAME_POINT:
+                pick = dict.fromkeys(names, int(gaps[widest].argmax()))
+                for name, i in pick.items():
+                    reductions[name].add(i)
+            else:
+                pick = next(picks, {})
+            if not pick:
+                return
+            yield pick
+            spent += sum(costs[name] for name in pick)

@@ -116,7 +116,7 @@ class NestedGP:
         """
         n = read_count(n, "n", least=1, most=designs.N_CANDIDATES)
         plan = self._plan(self._fitted(), strategy, threshold)
-        batch = list(islice(plan.picks(self._costs()), n))
+        batch = list(islice(plan.picks(self._costs(), self._spent()), n))
         untried = {name: self._logbook.untried(name, X) for name, X in plan.arguments(batch).items()}
         return {name: self._logbook.split(name, X) for name, X in untried.items() if len(X)}
 
@@ -266,7 +266,7 @@ class NestedGP:
         if plan.strategy != "best" and sum(costs.values()) > budget:
             return
         planned = Counter[str]()
-        for pick in plan.picks({name: cost for name, cost in costs.items() if cost <= budget}):
+        for pick in plan.picks({name: cost for name, cost in costs.items() if cost <= budget}, self._spent()):
             budget -= sum(costs[name] for name in pick)
             if budget < 0:
                 return
