@@ -15,14 +15,13 @@ from uq_surrogates.tables import Array
 FIRST_LOG_LENGTH = -1  # from the log diagonal of the runs' box
 FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
 RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
-UNEXPLAINED = 0.5  # a fit with this much error, over the standard deviation, may have taken ripples for noise
+UNEXPLAINED = 0.01  # a fit with this much error, over the standard deviation, may have taken ripples for noise
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
 CLEAR_LEAD = 0.2  # in score per run: no later step makes up for it
 COMPLEXITY_WEIGHT = 0.6
-ERROR_WEIGHT = 2
+TOLERATED = 1.2
 MISSING = 0.05
-ADDITIVE_COUPLING = -2
-ADDITIVE_LOG_LENGTH = -1
+ADDITIVE_COUPLING = -4
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 
@@ -37,7 +36,7 @@ class Candidate(NamedTuple):
         The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. A gain in the
         error does not count, since more hyperparameters can fake one.
         """
-        return simpler.score - self.score - ERROR_WEIGHT * max(np.log(self.error / simpler.error), 0)
+        return min(simpler.score - self.score, np.log(TOLERATED * simpler.error / self.error))
 
 
 def better(simpler: Candidate, rival: Candidate) -> Candidate:
@@ -49,11 +48,16 @@ def residuals_of_y(model: Model, y: Array, residuals: Array) -> Array:
     return y - unbend(bend(y, model.y_bend).value - residuals, model.y_bend).value
 
 
+def left_out_error(model: Model, sample: Sample) -> float:
+    """The RMS leave-one-out error of y, over its standard deviation."""
+    residuals = residuals_of_y(model, sample.y, Process(model, sample).left_out()[0])
+    return np.sqrt((np.mean(residuals**2, axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
+
+
 def trial(sample: Sample, start: Estimate) -> Candidate:
     estimate = optimise(sample, start)
-    residuals = residuals_of_y(estimate.model, sample.y, Process(estimate.model, sample).left_out()[0])
-    error = np.sqrt((np.mean(residuals**2, axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
-    return Candidate(estimate, error, (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / len(sample.x))
+    score = (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / len(sample.x)
+    return Candidate(estimate, left_out_error(estimate.model, sample), score)
 
 
 def radial_start(d: int, log_length: float, log_roughness: float = 0) -> Estimate:
@@ -95,11 +99,17 @@ def find_tree(model: Model, sample: Sample, seed: int) -> Tree:
     return Tree(linkage(interactions.max() - interactions, "average")[:, :2].astype(int))
 
 
-def additive_start(d: int, tree: Tree) -> Estimate:
-    """Nearly a sum, with short lengths. It sees an input whose effect has no trend, which a radial kernel drops."""
-    couplings = np.full(d - 1, ADDITIVE_COUPLING)
-    theta = np.r_[np.full(d, ADDITIVE_LOG_LENGTH), np.zeros(2 * d), couplings, np.zeros(d - 1), FIRST_LOG_NOISE, 0]
-    return Estimate(Model(tree, theta, d), bent=False)
+def additive_start(sample: Sample, tree: Tree) -> Estimate:
+    """Nearly a sum, at the best of a few short lengths.
+
+    It sees an input whose effect has no trend, which a radial kernel drops, and ripples, which it takes for noise.
+    """
+    n, d = sample.x.shape
+    settings = np.r_[np.zeros(d), np.full(d - 1, ADDITIVE_COUPLING), np.zeros(d - 1)]
+    log_lengths = -np.arange(1, 1 + np.log(1 + n / d))  # down to what n / d runs resolve
+    thetas = [np.r_[np.full(d, each), np.zeros(d), settings, FIRST_LOG_NOISE, 0] for each in log_lengths]
+    models = [Model(tree, theta, d) for theta in thetas]
+    return Estimate(min(models, key=lambda model: left_out_error(model, sample)), bent=False)
 
 
 def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
@@ -107,7 +117,7 @@ def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
     first = find_tree(source.estimate.model, sample, seed)
     tree = trial(sample, tree_start(source.estimate, first))
     if tree.error > MISSING:
-        tree = better(tree, trial(sample, additive_start(sample.x.shape[1], first)))
+        tree = better(tree, trial(sample, additive_start(sample, first)))
     if tree.score < source.score:  # a better mean shows the interactions better
         second = find_tree(tree.estimate.model, sample, seed)
         if second.groups != first.groups:
