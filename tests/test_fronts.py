@@ -47,7 +47,7 @@ def test_the_level_slides_onto_the_front():
     x = design(200, 2)
     basis = Basis.around(x, multi_indices(2, 2))
     start = np.linalg.lstsq(basis(x), 8 * (x[:, 0] - 0.5), rcond=None)[0]
-    front = fit_front(x, np.arctan(20 * bent(x))[:, None], Level(basis, start, np.full(6, 10)), 2, 20)
+    front = fit_front(x, np.arctan(20 * bent(x))[:, None], Level(basis, start, np.full(6, 10), np.full(2, 9)), 2, 20)
     assert np.corrcoef(front.level(x), bent(x))[0, 1] > 0.999
 
 
@@ -55,7 +55,7 @@ def test_left_out_residuals_count_the_levels_freedom():
     x = design(120, 2)
     f = np.arctan(20 * bent(x))[:, None] + 0.01 * np.random.default_rng(0).normal(size=(120, 1))
     basis = Basis.around(x, multi_indices(2, 2))
-    level = Level(basis, np.linalg.lstsq(basis(x), 20 * bent(x), rcond=None)[0], np.full(6, 10))
+    level = Level(basis, np.linalg.lstsq(basis(x), 20 * bent(x), rcond=None)[0], np.full(6, 10), np.full(2, 9))
     front = fit_front(x, f, level, 0, 3)
     assert 5 < (1 - front.slack).sum() < len(front.c) + 6
 
@@ -123,3 +123,14 @@ def test_a_thin_front_is_a_border_until_suggested_runs_resolve_it():
 def test_plain_chaos_has_no_front():
     x = design(200, 2)
     assert MEACD(n_elements=(1, 1)).fit(x, np.tanh(30 * bent(x))).error_ > 0.03
+
+
+def test_a_front_with_a_two_level_input_is_sure_only_on_those_levels():
+    def front(x):
+        return np.tanh(20 * (x[:, 0] - 0.4 - 0.2 * x[:, 2])) + x[:, 1]
+
+    x = np.c_[design(200, 2), np.random.default_rng(0).integers(2, size=200)]
+    model = MEACD().fit(x, front(x))
+    points = np.array([[0.42, 0.5, 0], [0.58, 0.5, 1], [0.5, 0.5, 0.5]])
+    assert_allclose(model.predict(points[:2]), front(points[:2]), atol=1e-3)
+    assert_allclose(model.confidence(points), [1, 1, 0], atol=0.3)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from meacd import Array, Indices, multi_indices
-from uq_surrogates.piecewise.expansion import Basis, Expansion, expand
+from uq_surrogates.piecewise.expansion import Basis, Expansion, expand, levels
 from uq_surrogates.piecewise.fronts import Design, Level, dot, inner, slide, solve
 
 LEVEL_TERMS = 70  # at most: a cubic in 5 inputs, or a quadric in 10
@@ -32,14 +32,14 @@ def sample(n: int, size: int) -> Indices:
     return np.sort(np.random.default_rng(0).permutation(n)[:size])
 
 
-def level_terms(trend: Expansion, degree: int) -> Basis:
+def level_terms(trend: Expansion, degree: int, most: Indices) -> Basis:
     """Terms up to a total degree, the constant first: the linear ones, and others in the inputs that matter most."""
     d = trend.basis.k.shape[1]
     importance = (trend.coefficients**2).sum(1) @ (trend.basis.k > 0)
     count = max(n for n in range(1, d + 1) if math.comb(n + degree, n) <= LEVEL_TERMS)
     inputs = np.eye(d, dtype=np.intp)[np.argsort(-importance, kind="stable")[:count]]
     k = np.vstack([multi_indices(1, d), multi_indices(degree, count) @ inputs])
-    return trend.basis._replace(k=np.unique(k, axis=0))
+    return trend.basis._replace(k=np.unique(k[(k <= most).all(1)], axis=0))
 
 
 def small_profile(trend: Basis) -> Basis:
@@ -92,7 +92,8 @@ def first_level(x: Array, f: Array, degree: int, pairs: Indices) -> Level:
     trend = expand(x[rows], f[rows], degree, min(TREND_TERMS * (d + 1), n // 4))
     profile = small_profile(trend.basis)
     penalty = PENALTY * 2.0 ** profile.k.sum(1)
-    bases = {order: level_terms(trend, order) for order in (1, 2, 3)}
+    most = levels(x).max(0)
+    bases = {order: level_terms(trend, order, most) for order in (1, 2, 3)}
     B = {order: basis(x) for order, basis in bases.items()}
     trials = []
     for order, values in shapes(B, f, pairs):
@@ -100,6 +101,7 @@ def first_level(x: Array, f: Array, degree: int, pairs: Indices) -> Level:
         basis = bases[order]
         w = least_squares(B[order], SPREAD * values / (values.std() + RIDGE))[:, 0]
         scale = SCALE * max(np.abs(w).max(), 1) * FALL ** np.maximum(basis.k.sum(1) - 1, 0)
-        fit = slide(Design(x[rows], profile, basis), f[rows], Level(basis, w, scale), penalty, STEPS)
-        trials.append((fit.noise, Level(basis, fit.w, scale)))
+        level = Level(basis, w, scale, most)
+        fit = slide(Design(x[rows], profile, basis), f[rows], level, penalty, STEPS)
+        trials.append((fit.noise, level._replace(w=fit.w)))
     return min(trials, key=lambda trial: trial[0])[1]

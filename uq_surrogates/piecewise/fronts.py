@@ -17,7 +17,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy.linalg import blas, lapack
 
-from meacd import Array, Mask
+from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.expansion import JITTER, Basis, Expansion, expand, leverage
 from uq_surrogates.piecewise.outputs import leading_components
 
@@ -65,6 +65,7 @@ class Level(NamedTuple):
     basis: Basis
     w: Array  # (P,): the coefficients
     scale: Array  # (P,): their prior standard deviations
+    most: Indices  # (d,): the highest degree that the runs can show in each input
 
     def __call__(self, x: Array) -> Array:
         return dot(self.basis(x), self.w[:, None])[:, 0]
@@ -94,7 +95,8 @@ class Level(NamedTuple):
         np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
         w = np.zeros(len(terms))
         w[which[: kept.sum()]] = self.w[kept]
-        chosen = np.lexsort([-scale, w == 0])[:LEVEL_TERMS]
+        order = np.lexsort([-scale, w == 0])
+        chosen = order[(terms[order] <= self.most).all(1)][:LEVEL_TERMS]
         return self._replace(basis=self.basis._replace(k=terms[chosen]), w=w[chosen], scale=scale[chosen])
 
 

@@ -8,14 +8,14 @@ grid, and whatever lies far from all the runs.
 import numpy as np
 from scipy.spatial import KDTree
 
-from meacd import Array
+from meacd import Array, Indices
 from uq_surrogates.piecewise.expansion import levels
 from uq_surrogates.piecewise.fronts import Front, Model
 
 NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
 SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
 MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
-UNSEEN_TERM = 0.15  # the variance of a Legendre term with a coefficient of 1, roughly
+TERM_VARIANCE = 0.15  # the variance of a Legendre term with a coefficient of 1, roughly
 TINY = 1e-300
 COARSE = 12  # levels: a finer grid hides only terms that no model has
 
@@ -38,18 +38,30 @@ class Spread:
         beyond = np.maximum(distance[:, 0] - self.reach, 0)
         return self.errors[nearest].mean(1), beyond**4  # as if f could bend by its whole spread across the box
 
-    def hidden(self, model: Model, x: Array) -> Array:
-        """The variance of a term that is zero on every level of a grid, and largest halfway between them."""
-        expansion = model.profile if isinstance(model, Front) else model
-        sizes = (expansion.coefficients**2).sum(1)
+    def hidden_term(self, k: Indices, coefficients: Array, x: Array) -> Array:
+        """The variance of a polynomial's next term, which is zero on a grid's levels and largest halfway between them.
+
+        Its size is extrapolated from the fall of the coefficients (M, m) of the last terms k (M, d) that the grid shows.
+        """
+        sizes = (coefficients**2).sum(1)
         variance = np.zeros(len(x))
         for j, values in self.grid.items():
-            by_degree = np.bincount(expansion.basis.k[:, j], sizes, len(values))[:0:-1]  # from the highest down to 1
+            by_degree = np.bincount(k[:, j], sizes, len(values))[:0:-1]  # from the highest down to 1
             last = by_degree[:2].sum()  # in pairs, since a symmetry may silence every other degree
             fall = last / max(by_degree[2:4].sum(), last, TINY)
             rank = np.interp(x[:, j], values, np.arange(len(values)))
-            variance += UNSEEN_TERM * last * fall * np.sin(np.pi * rank) ** 2
+            variance += TERM_VARIANCE * last * fall * np.sin(np.pi * rank) ** 2
         return variance
+
+    def hidden(self, model: Model, x: Array) -> Array:
+        """The variance of what a grid hides from a model: of a front, both its shape and its place."""
+        if not self.grid:
+            return np.zeros(len(x))
+        if not isinstance(model, Front):
+            return self.hidden_term(model.basis.k, model.coefficients, x)
+        shift = self.hidden_term(model.level.basis.k, model.level.w[:, None], x)
+        nearest = model.level(x) / np.sqrt(1 + shift)  # a front that may be far from its place reaches further
+        return self.hidden(model.profile, x) + np.minimum(shift, 1) * model.steepness(x, nearest) ** 2
 
     def variance(self, model: Model, x: Array, misfit: Array, distant: Array) -> Array:
         """The whole variance (n,), summed over the outputs, given what `near` says of the same points."""
