@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from scipy.spatial.distance import pdist
-from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, coverage, error, points, run, without_functions
+from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, points, without_functions
 
 from nested_gp import Code, NestedGP, minimax
-from uq_surrogates.network import designs
+from uq_surrogates.network import goals
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_a_smeared_shock_is_never_passed_to_a_code():
 
 
 def test_the_weighted_cloud_integrates_without_bias(model):
-    goal = designs.accuracy_goal(model._fitted(), np.random.default_rng(0))
+    goal = goals.accuracy_goal(model._fitted(), np.random.default_rng(0))
     assert_allclose(np.average((goal.X - 0.5) ** 2, axis=0, weights=goal.weights), 1 / 12, rtol=0.03)
 
 
@@ -140,3 +140,15 @@ def test_scouts_look_where_the_model_suspects_nothing():
     away = np.abs(a - 3) > 1
     assert 2 <= away.sum() <= 4
     assert np.all(np.hypot(a, b)[away] > 3)
+
+
+def test_a_failing_branch_does_not_keep_runs_from_another():
+    codes = [
+        Code("fragile", lambda a, b: np.where(a > 0.5, np.nan, a + b), ("a", "b")),
+        Code("sturdy", lambda a: np.sin(20 * a**3), ("a",)),
+    ]
+    model = NestedGP(INPUTS, codes)
+    with pytest.raises(ValueError, match="fragile"):
+        model.fit(model.sample(12))
+    asked = model.ask(6, "clustering")
+    assert asked["fragile"][0].max() < 0.6 < asked["sturdy"][0].max()

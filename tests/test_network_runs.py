@@ -112,6 +112,9 @@ def test_replicates_all_count_but_a_table_counts_once():
     model = NestedGP({"x": (0, 1)}, [Code("broke", None, ("x",))]).fit(x, outputs)
     assert model.fit(x, outputs).tell(model.runs_).cost_ == 120
     assert model.predict([0.5]) == pytest.approx(0.1, abs=0.01)
+    with pytest.raises(ValueError, match="in 1 runs"):
+        model.tell({"broke": (([0.0],), [np.nan])})
+    assert not model.failed_
 
 
 @pytest.mark.parametrize("bad", [None, "diverged", np.zeros(7), np.full(40, 1j)])

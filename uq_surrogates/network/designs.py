@@ -1,10 +1,9 @@
-"""Where to run the codes: the first design, and the clouds on which the designs of nested_gp.py choose the next."""
+"""The next runs: the three designs of nested_gp.py, fed from a fitted network and a goal."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from nested_gp import (
@@ -22,124 +21,17 @@ from nested_gp import (
     clustering,
     linearise,
 )
-from uq_surrogates.answers.next_runs import EXPLORE_EVERY, around_threshold, doubt
-from uq_surrogates.answers.surface import Outlook
-from uq_surrogates.inputs import quasi_uniform
-from uq_surrogates.kriging.emulator import MAX_VECTOR
+from uq_surrogates.answers.next_runs import EXPLORE_EVERY
+from uq_surrogates.kriging.emulator import MAX_RUNS, MAX_VECTOR
 from uq_surrogates.network.curves import ranges
 from uq_surrogates.network.fitted import Fitted
+from uq_surrogates.network.goals import N_CANDIDATES, Goal
 from uq_surrogates.network.nodes import Emulated
 from uq_surrogates.network.wiring import final_codes
-from uq_surrogates.tables import Array, by_chunks, chunks
+from uq_surrogates.tables import Array, chunks
 
 STRATEGIES = ("best", "chained", "clustering")
-N_CANDIDATES = 512  # points to choose a batch from; the variance is integrated over twice as many
-LLOYD_STEPS = 12  # of the first design, after which it seldom improves
-POINTS_PER_CELL = 8  # at least, in the cloud that stands for the cube in those steps
-TAIL = 1e-4  # the probability that a cloud leaves out at each end of an input, as its far tail may be unphysical
 BLURRED = 0.02  # a predicted curve that is unsure by this share of its range may be unlike any true one
-THRESHOLD_POINTS = 2**14  # among which those in doubt about a threshold are sought
-MISTRUST = 0.1  # the chance given to error bars being too narrow, so that runs also look for other failure regions
-N_SCOUTS = 128
-SCOUTING_REACH = 1.0  # in normal scores, beyond the points in doubt: what lies farther out is too rare to matter
-WIDER = 3.0  # by this factor
-
-
-def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
-    """A Latin hypercube in [0, 1]^d with a small minimax criterion.
-
-    Points move to the centres of their cells, as in k-means, and then back to the n levels of each input. The best
-    design on the way is kept.
-    """
-    cloud = quasi_uniform(2 ** int(np.log2(max(POINTS_PER_CELL * n, 2 * N_CANDIDATES))), d, rng)
-    levels = (np.arange(n)[:, None] + rng.uniform(0.25, 0.75, (n, d))) / n  # uneven, or symmetric codes would repeat
-    centres = cloud[:n]
-    tried = []
-    for _ in range(LLOYD_STEPS):
-        design = np.take_along_axis(levels, centres.argsort(axis=0).argsort(axis=0), axis=0)
-        distances, cells = KDTree(design).query(cloud)
-        tried.append((distances.max(), design))
-        centres = design.copy()
-        np.add.at(centres, cells, cloud)
-        centres /= 1 + np.bincount(cells, minlength=n)[:, None]
-    return min(tried, key=lambda pair: pair[0])[1]
-
-
-class Goal(NamedTuple):
-    """What a design is to lower: the sum over the points X, and over some codes' columns, of worth * variance.
-
-    The first N_CANDIDATES points are the candidates. Those of no weight are *scouts*: places at which to look for
-    what the model does not suspect.
-    """
-
-    X: Array  # (n, d)
-    weights: Array  # (n,): a point's weight in an integral under the laws
-    worth: dict[str, Callable[[Array, Array], Array]]  # by code, from its mean and standard deviation, (n, m)
-
-
-def inverse(values: Array) -> Array:
-    """1 / values, and 0 in place of 1 / 0."""
-    return 1 / np.where(values > 0, values, np.inf)
-
-
-def accuracy_goal(fitted: Fitted, rng: np.random.Generator) -> Goal:
-    """The variance of every final code, relative to that of its predictions.
-
-    Errors are largest at the edges, where few points fall. So half the points follow the arcsine law, which crowds
-    the edges, and importance weights undo the bias.
-    """
-    U = quasi_uniform(2 * N_CANDIDATES, len(fitted.names), rng)
-    edgy = slice(N_CANDIDATES // 2, 3 * N_CANDIDATES // 2)  # half of the candidates, and half of the rest
-    U[edgy] = np.sin(np.pi / 2 * U[edgy]) ** 2
-    U = TAIL + (1 - 2 * TAIL) * U
-    arcsine = np.prod(1 / (np.pi * np.sqrt(U * (1 - U))), axis=1)
-
-    def worth(code: str) -> Callable[[Array, Array], Array]:
-        spread = fitted.spread(code)
-        return lambda mean, std: inverse(spread) ** 2 / len(spread)
-
-    return Goal(fitted.inputs.ppf(U), 1 / (1 + arcsine), {code: worth(code) for code in final_codes(fitted.wiring)})
-
-
-def threshold_goal(fitted: Fitted, thresholds: Mapping[str, Array], rng: np.random.Generator) -> Goal:
-    """The standard deviation of some codes, times the chance that it puts a point on the wrong side of a threshold.
-
-    Few points add to that, so the cloud is picked from a larger one by priority sampling: a point's chance to stay is
-    in proportion to what it adds, and its weight is divided by that chance.
-    """
-
-    def worth(code: str) -> Callable[[Array, Array], Array]:
-        scale = inverse(fitted.spread(code))
-        return lambda mean, std: doubt(wary(mean, std), thresholds[code]) * inverse(std) * np.where(scale, scale, 1)
-
-    worths = {code: worth(code) for code in thresholds}
-    clouds = [
-        around_threshold(fitted.surface(code), level, THRESHOLD_POINTS, rng) for code, level in thresholds.items()
-    ]
-    X, weights = map(np.concatenate, zip(*clouds, strict=True))
-
-    def adds(rows: Array) -> Array:
-        total = np.zeros(len(rows))
-        for code in thresholds:
-            mean, std = fitted.linear(code, rows)
-            total += np.sum(worths[code](mean, std) * std**2, axis=1) * ~fitted.failing(code, rows)
-        return np.nan_to_num(total)
-
-    added = weights * (by_chunks(adds, X, sum(map(len, thresholds.values()))) + FLOOR)
-    priorities = added / (1 - rng.random(len(X)))
-    kept = np.argsort(-priorities)[: 2 * N_CANDIDATES]
-    kept_weights = weights[kept] * np.maximum(priorities[kept[-1]] / added[kept], 1)
-
-    radii = np.linalg.norm(fitted.inputs.to_scores(X), axis=1)
-    scouts = np.flatnonzero(radii < np.average(radii, weights=added) + SCOUTING_REACH)
-    scouts = rng.permutation(scouts)[:N_SCOUTS]
-    return Goal(X[np.r_[scouts, kept]], np.r_[np.zeros(len(scouts)), kept_weights], worths)
-
-
-def wary(mean: Array, std: Array) -> Outlook:
-    """The belief that the error bars are most likely right, but may be far too narrow."""
-    weights = np.outer([1 - MISTRUST, MISTRUST], np.ones(len(mean)))
-    return Outlook(weights, np.array([mean, mean]), np.array([std, WIDER * std]))
 
 
 def true_to_life(node: Emulated, X: Array) -> Array:
@@ -158,9 +50,11 @@ def true_to_life(node: Emulated, X: Array) -> Array:
 
 
 class Plan:
-    """The next runs by one strategy. `picks` gives them best first, as rows of X; `arguments` says what to run."""
+    """The next runs by one strategy. `picks` and `batch` give rows of goal.X, and `arguments` says what to run."""
 
     def __init__(self, fitted: Fitted, goal: Goal, strategy: str) -> None:
+        if strategy not in STRATEGIES:
+            raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
         self.fitted = fitted
         self.strategy = strategy
         targets = [*goal.worth, *(final_codes(fitted.wiring) if strategy == "chained" else [])]
@@ -168,14 +62,60 @@ class Plan:
         self.whole = fitted.network(targets, whole=True)
         self.costly = {name: fitted.emulated[name] for name in self.network.wiring if name in fitted.emulated}
 
-        viable = ~np.any([fitted.failing(code, goal.X) for code in goal.worth], axis=0)
+        failing = [fitted.failing(code, goal.X) for code in targets]
+        useless = np.any(failing, axis=0) if strategy == "chained" else np.all(failing, axis=0)
         if strategy == "clustering":  # it would take nothing but scouts
-            viable &= goal.weights > 0
-        self.goal = Goal(goal.X[viable], goal.weights[viable], goal.worth)
-        self.X = self.goal.X
-        self.n_candidates = min(N_CANDIDATES, len(self.X))
+            useless |= goal.weights == 0
+        self.goal = goal._replace(X=goal.X[~useless], weights=goal.weights[~useless])
 
-    def values(self, X: Array) -> Values:
+    def batch(self, costs: Mapping[str, float], spent: float, budget: float) -> Iterator[Pick]:
+        """The first picks, until the budget is used or the goal needs a refit."""
+        counts = {name: len(np.unique(node.X, axis=0)) for name, node in self.costly.items()}
+        costs = {name: costs[name] for name, count in counts.items() if count < MAX_RUNS}
+        if self.strategy != "best" and sum(costs.values()) > budget:
+            return
+        most = {name: min(self.goal.growth * count, MAX_RUNS - count) for name, count in counts.items()}
+        planned = Counter[str]()
+        for pick in self.picks({name: cost for name, cost in costs.items() if cost <= budget}, spent):
+            budget -= sum(costs[name] for name in pick)
+            if budget < 0:
+                return
+            yield pick
+            planned.update(pick.keys())
+            if any(planned[name] >= most[name] for name in pick):
+                return
+
+    def picks(self, costs: Mapping[str, float], spent: float) -> Iterator[Pick]:
+        """The runs, best first, of the codes that are named in `costs`, after runs that have cost `spent`."""
+        nodes = {name: node for name, node in self.costly.items() if name in costs}
+        if not nodes or len(self.goal.X) == 0:
+            return iter([])
+        features = self._features()
+        candidates = {}
+        for name, node in nodes.items():
+            units = node.view.units
+            candidates[name] = Candidates(features[name][:N_CANDIDATES] / units, node.features(node.X) / units)
+            candidates[name].gaps[self.fitted.failing(name, self.goal.X[:N_CANDIDATES])] = 0  # as if they had run
+        if self.strategy == "clustering":
+            return clustering(candidates)
+
+        shares = self._shares()
+        reductions = {}
+        for name, node in nodes.items():
+            terms = node.emulator.covariances(features[name], features[name][:N_CANDIDATES])
+            reductions[name] = VarianceReduction(list(map(Covariance._make, terms)), shares[name], candidates[name])
+        return self._with_scouts(reductions, costs, spent)
+
+    def arguments(self, batch: list[Pick]) -> dict[str, Array]:
+        """Each picked code's arguments, side by side."""
+        picked = {}
+        for name in self.costly:
+            rows = [pick[name] for pick in batch if name in pick]
+            if rows:
+                picked[name] = arguments(self._values(self.goal.X[rows]), self.network.wiring[name])
+        return picked
+
+    def _values(self, X: Array) -> Values:
         """The predicted results on which codes would be run."""
         values = by_name(self.network.inputs, X)
         for name, sources in self.network.wiring.items():
@@ -184,75 +124,48 @@ class Plan:
             values[name] = true_to_life(self.costly[name], x) if apart else self.whole.nodes[name].mean(x)
         return values
 
-    def arguments(self, batch: list[Pick]) -> dict[str, Array]:
-        """Each picked code's arguments, side by side."""
-        rows = {name: [pick[name] for pick in batch if name in pick] for name in self.costly}
-        wiring = self.network.wiring
-        return {name: arguments(self.values(self.X[rows[name]]), wiring[name]) for name in rows if rows[name]}
-
-    def features(self) -> dict[str, Array]:
+    def _features(self) -> dict[str, Array]:
         """What each emulator would see at every point."""
         parts: dict[str, list[Array]] = {name: [] for name in self.costly}
-        for rows in chunks(len(self.X), self.fitted.width(self.whole)):
-            values = self.values(self.X[rows])
+        for rows in chunks(len(self.goal.X), self.fitted.width(self.whole)):
+            values = self._values(self.goal.X[rows])
             for name, node in self.costly.items():
                 parts[name].append(node.features(arguments(values, self.network.wiring[name])))
         return {name: np.nan_to_num(np.concatenate(part)) for name, part in parts.items()}
 
-    def shares(self) -> dict[str, Array]:
+    def _shares(self) -> dict[str, Array]:
         """What each error of each code adds to the goal at every point, (n, q)."""
-        parts = []
+        X = self.goal.X
+        failing = {code: self.fitted.failing(code, X) for code in self.goal.worth}
         Q = self.fitted.count_errors(self.network)
-        for rows in chunks(len(self.X), self.fitted.width(self.network) * (1 + Q)):
-            linear = linearise(self.network, self.X[rows])
-            parts.append(np.zeros((len(self.X[rows]), Q)))
+        shares = np.full((len(X), Q), FLOOR)
+        for rows in chunks(len(X), self.fitted.width(self.network) * (1 + Q)):
+            linear = linearise(self.network, X[rows])
             for code, worth in self.goal.worth.items():
-                effects = linear.effects[code] * np.sqrt(worth(linear.means[code], linear.std(code)))[..., None]
-                parts[-1] += np.sum(effects**2, axis=1)
-        shares = (np.concatenate(parts) + FLOOR) * self.goal.weights[:, None]
+                scale = np.sqrt(worth(linear.means[code], linear.std(code)))
+                added = np.sum((linear.effects[code] * scale[..., None]) ** 2, axis=1)
+                shares[rows] += np.where(failing[code][rows, None], 0, added)
+        shares *= self.goal.weights[:, None]
         return {name: shares[:, linear.own[name]] for name in self.costly}
 
-    def picks(self, costs: Mapping[str, float], spent: float) -> Iterator[Pick]:
-        """The runs of the codes that are named in `costs`, after runs that have cost `spent`."""
-        nodes = {name: node for name, node in self.costly.items() if name in costs}
-        if not nodes or self.n_candidates == 0:
-            return iter([])
-        features = self.features()
-        candidates = {}
-        for name, node in nodes.items():
-            units = node.view.units
-            candidates[name] = Candidates(features[name][: self.n_candidates] / units, node.features(node.X) / units)
-        if self.strategy == "clustering":
-            return clustering(candidates)
-
-        shares = self.shares()
-        reductions = {}
-        for name, node in nodes.items():
-            terms = node.emulator.covariances(features[name], features[name][: self.n_candidates])
-            reductions[name] = VarianceReduction(list(map(Covariance._make, terms)), shares[name], candidates[name])
-        picks = chained_i_optimal(reductions) if self.strategy == "chained" else best_i_optimal(reductions, costs)
-        return self._with_scouts(picks, reductions, costs, spent)
-
     def _with_scouts(
-        self,
-        picks: Iterator[Pick],
-        reductions: Mapping[str, VarianceReduction],
-        costs: Mapping[str, float],
-        spent: float,
+        self, reductions: dict[str, VarianceReduction], costs: Mapping[str, float], spent: float
     ) -> Iterator[Pick]:
-        """The picks, with one part in EXPLORE_EVERY of the cost going to the scout in the widest gap of any code."""
-        scouts = self.goal.weights[: self.n_candidates] == 0
+        """The I-optimal picks; but one part in EXPLORE_EVERY of the cost goes to the scout in the widest gap."""
+        chained = self.strategy == "chained"
+        optimal = chained_i_optimal(reductions) if chained else best_i_optimal(reductions, costs)
+        scouts = self.goal.weights[:N_CANDIDATES] == 0
         while True:
             gaps = {name: reduction.candidates.gaps * scouts for name, reduction in reductions.items()}
             widest = max(gaps, key=lambda name: gaps[name].max())
-            names = list(reductions) if self.strategy == "chained" else [widest]
+            names = list(reductions) if chained else [widest]
             due = round(spent / sum(costs[name] for name in names)) % EXPLORE_EVERY == 0
             if due and gaps[widest].max() > SAME_POINT:
                 pick = dict.fromkeys(names, int(gaps[widest].argmax()))
                 for name, i in pick.items():
                     reductions[name].add(i)
             else:
-                pick = next(picks, {})
+                pick = next(optimal, {})
             if not pick:
                 return
             yield pick

@@ -11,6 +11,7 @@ from scipy import special
 
 from nested_gp import Code, Network, Node, arguments, compose, linearise, realise
 from uq_surrogates.answers.surface import Outlook, Surface
+from uq_surrogates.coverage import uncovered_share
 from uq_surrogates.inputs import Inputs, quasi_uniform
 from uq_surrogates.network.failures import FailureRegion
 from uq_surrogates.network.logbook import Logbook, evaluate, finite_rows, split
@@ -177,24 +178,21 @@ class Fitted:
                 raise ValueError(f"a known formula gives {code!r} no value at {point}: make it finite everywhere")
             return values
 
-        checked = surface._replace(mean=mean)
-        share = self.failing(code, self.survey).mean() if self.regions else 0
-        if share > 0:
-            message = f"{share:.1%} of the inputs' laws lies where codes fail (see failed_), so this is a guess there"
-            warnings.warn(message, stacklevel=3)
-            return checked._replace(n_errors=1)
-        for name in leading_to(self.wiring, [code]):
-            inputs, X = self._inputs_run(name)
-            if inputs.laws and checked._replace(inputs=inputs, n_errors=0).resting_on(X, assumed=False).n_errors:
-                return checked._replace(n_errors=1)
-        return checked
+        failing = self.failing(code, self.survey).mean() if self.regions else 0
+        costly = [name for name in leading_to(self.wiring, [code]) if name in self.emulated]
+        uncovered = max(map(self._uncovered_share, costly), default=0)
+        if not failing and not uncovered:
+            return surface._replace(mean=mean)
+        where = "codes fail: see failed_" if failing else "there are no runs: add some with enrich"
+        warnings.warn(f"this is a guess, since {failing or uncovered:.1%} of the laws lies where {where}", stacklevel=3)
+        return surface._replace(mean=mean, n_errors=1)
 
-    def _inputs_run(self, name: str) -> tuple[Inputs, Array]:
-        """The inputs of the network that a costly code reads directly, and their values in its runs."""
-        if name not in self.emulated:
-            return Inputs([], []), np.empty(0)
-        sources = self.wiring[name]
-        columns = split(self.emulated[name].X, [self.shape(source) for source in sources])
-        read = {source: column for source, column in zip(sources, columns, strict=True) if source in self.names}
-        laws = [self.inputs.laws[self.names.index(source)] for source in read]
-        return Inputs(list(read), laws), np.unique(np.transpose(list(read.values())), axis=0)
+    def _uncovered_share(self, name: str) -> float:
+        """The share of the laws that lies off a costly code's runs, in the network's inputs that it reads itself."""
+        node = self.emulated[name]
+        columns = dict(zip(self.wiring[name], split(node.X, node.shapes), strict=True))
+        laws = {source: law for source, law in zip(self.names, self.inputs.laws, strict=True) if source in columns}
+        if not laws:
+            return 0
+        X = np.unique(np.column_stack([columns[source] for source in laws]), axis=0)
+        return uncovered_share(X, Inputs(list(laws), list(laws.values())), self.seed) if varies(X).any() else 0

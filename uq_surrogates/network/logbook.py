@@ -4,8 +4,9 @@ Users see a code's arguments as a tuple with an array per name that it reads, ea
 they lie side by side in one array X, (n, d).
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,7 @@ class Logbook:
         self.wiring = wiring
         self.ledgers: dict[str, Runs] = {}
         self.failed: dict[str, Arguments] = {}
+        self._unreported: dict[str, list[Array]] = {}
         self._argument_shapes: dict[str, Shape] = dict.fromkeys(laws, ())
         self._many_valued = {name for name, law in laws.items() if not law.discrete or len(law.values) >= MIN_RUNS}
 
@@ -189,15 +191,16 @@ class Logbook:
         for name, X, values in checked:
             self._note_failures(name, self._ledger(name, X).add(X, values))
 
-    def report(self, earlier: Mapping[str, Arguments]) -> None:
-        """Raise one error for all the failures that are not among the earlier ones."""
+    @contextlib.contextmanager
+    def reporting_failures(self) -> Iterator[None]:
+        """Let some work finish, then raise one error for all the runs that failed in it."""
+        self._unreported = {}
+        yield
         lines = []
-        for name, arguments in self.failed.items():
-            known = set(exact_keys(np.column_stack(earlier[name]))) if name in earlier else set()
-            new = np.array([key not in known for key in exact_keys(np.column_stack(arguments))])
-            if new.any():
-                where = describe(self.wiring[name], tuple(argument[new] for argument in arguments))
-                lines.append(f"code {name!r} gave NaN or inf in {new.sum()} runs: {where}")
+        for name, batches in self._unreported.items():
+            X = np.concatenate(batches)
+            where = describe(self.wiring[name], self.split(name, X))
+            lines.append(f"code {name!r} gave NaN or inf in {len(X)} runs: {where}")
         if lines:
             raise ValueError(f"{'; '.join(lines)}. The other runs are kept; carry on, and these will be avoided")
 
@@ -238,7 +241,9 @@ class Logbook:
             raise ValueError(f"code {name!r} would have {total} runs, but holds at most {MAX_RUNS}: use a subset")
 
     def _note_failures(self, name: str, X: Array) -> None:
-        """Add these failures. A point that has also given a value is not one."""
+        """Add these failures. A point that has also given a value is reported, but not avoided."""
+        if len(X):
+            self._unreported.setdefault(name, []).append(X)
         if name in self.failed:
             X = np.vstack([np.column_stack(self.failed[name]), X])
         X = self.ledgers[name].missing(X)

@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from numbers import Real
 from typing import Any, Self
@@ -11,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nested_gp import Code, Pick
+from nested_gp import Code
 from uq_surrogates.answers import probability, statistics
 from uq_surrogates.inputs import read_inputs
 from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS, Posterior
-from uq_surrogates.network import designs
+from uq_surrogates.network import designs, goals
 from uq_surrogates.network.fitted import Fitted
 from uq_surrogates.network.logbook import Arguments, CodeRuns, Logbook
 from uq_surrogates.network.nodes import Emulated
@@ -24,8 +23,7 @@ from uq_surrogates.tables import Array, read_count, read_points, read_seed
 
 logger = logging.getLogger(__name__)
 
-GROWTH = 0.25  # enrich refits once a code's runs have grown by this share; doing so more often gains nothing
-THRESHOLD_GROWTH = 0.1  # but each run near a threshold moves the place where the next is needed
+COST_ROUNDING = 1e-12  # of a budget: costs such as 0.1 do not add up exactly
 
 
 class NestedGP:
@@ -88,7 +86,7 @@ class NestedGP:
     def sample(self, n: int) -> Array:
         """A space-filling design, (n, d), in physical units."""
         n = read_count(n, "n", least=1, most=MAX_RUNS)
-        return self._inputs.ppf(designs.space_filling(n, len(self._names), np.random.default_rng(self.seed)))
+        return self._inputs.ppf(goals.space_filling(n, len(self._names), np.random.default_rng(self.seed)))
 
     def fit(self, X: ArrayLike, outputs: Mapping[str, ArrayLike] | None = None) -> Self:
         """Run every code at X, or take their recorded `outputs`, and fit to these and all earlier runs.
@@ -100,12 +98,11 @@ class NestedGP:
         distinct = len(np.unique(X, axis=0))
         if distinct < MIN_RUNS and not self.runs_:
             raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
-        earlier = dict(self.failed_)
-        if outputs is None:
-            self._logbook.run_network(self._codes, X)
-        else:
-            self._logbook.add_table(self._codes, X, outputs)
-        self._logbook.report(earlier)
+        with self._logbook.reporting_failures():
+            if outputs is None:
+                self._logbook.run_network(self._codes, X)
+            else:
+                self._logbook.add_table(self._codes, X, outputs)
         self._fitted()
         return self
 
@@ -114,7 +111,7 @@ class NestedGP:
 
         Where a code reads another, its argument is the other's predicted result. Nothing changes until `tell`.
         """
-        n = read_count(n, "n", least=1, most=designs.N_CANDIDATES)
+        n = read_count(n, "n", least=1, most=goals.N_CANDIDATES)
         plan = self._plan(self._fitted(), strategy, threshold)
         batch = list(islice(plan.picks(self._costs(), self._spent()), n))
         untried = {name: self._logbook.untried(name, X) for name, X in plan.arguments(batch).items()}
@@ -125,9 +122,8 @@ class NestedGP:
 
         Failed runs go to `failed_` and raise a ValueError, after all the others are stored.
         """
-        earlier = dict(self.failed_)
-        self._logbook.add(runs)
-        self._logbook.report(earlier)
+        with self._logbook.reporting_failures():
+            self._logbook.add(runs)
         if not self._logbook.starved(self._costs()):
             self._fitted()
         return self
@@ -141,27 +137,18 @@ class NestedGP:
         """
         if not isinstance(budget, Real) or not 0 <= float(budget) < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
-        fitted = self._fitted()
+        self._fitted()
         costs = self._costs()
         if costs and budget > sum(cost * self._logbook.room(name) for name, cost in costs.items()):
             raise ValueError(f"budget={budget} buys more than the {MAX_RUNS} runs that each code can hold: lower it")
-        earlier = dict(self.failed_)
-        limit = self._spent() + budget * (1 + 1e-12)  # costs such as 0.1 do not add up exactly
-        while True:
-            before = self._spent()
-            plan = self._plan(fitted, strategy, threshold)
-            batch = list(self._batch(plan, limit - before, GROWTH if threshold is None else THRESHOLD_GROWTH))
-            if strategy == "chained":
-                self._logbook.run_network(self._codes, plan.X[[min(pick.values()) for pick in batch]])
-            else:
-                for name, X in plan.arguments(batch).items():
-                    self._logbook.run(self._codes[name], self._logbook.split(name, X))
-            if self._spent() == before:
-                break
-            logger.info("ran %d picks: %g of the budget is left", len(batch), limit - self._spent())
-            fitted = self._fitted(quickly=True)
-        self._fitted()
-        self._logbook.report(earlier)
+        limit = self._spent() + budget * (1 + COST_ROUNDING)
+        with self._logbook.reporting_failures():
+            before = -np.inf
+            while self._spent() > before:
+                before = self._spent()
+                logger.info("%g of the budget is left: %r", limit - before, self)
+                self._run_batch(self._plan(self._fitted(quickly=True), strategy, threshold), limit - before)
+            self._fitted()
         return self
 
     # Predictions and answers
@@ -223,7 +210,7 @@ class NestedGP:
         A quick refit starts from the last one, and so depends on it. It serves only to choose runs by.
         """
         book = self._logbook
-        state = (quickly, self.seed, [(book.count(name), book.count_failed(name)) for name in self._wiring])
+        state = (quickly, [(book.count(name), book.count_failed(name)) for name in self._wiring])
         if self._latest and self._latest[0] == state:
             return self._latest[1]
         starved = book.starved(self._costs())
@@ -243,12 +230,10 @@ class NestedGP:
 
     def _plan(self, fitted: Fitted, strategy: str, threshold: Any) -> designs.Plan:
         """The next runs, among candidates that are new each time."""
-        if strategy not in designs.STRATEGIES:
-            raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
         tried = sum(self._logbook.count(name) + self._logbook.count_failed(name) for name in self._wiring)
         rng = np.random.default_rng([self.seed, tried])
         if threshold is None:
-            return designs.Plan(fitted, designs.accuracy_goal(fitted, rng), strategy)
+            return designs.Plan(fitted, goals.accuracy_goal(fitted, rng), strategy)
         if not isinstance(threshold, Mapping):
             threshold = {read_target(self._wiring, None, "threshold={{{!r}: level}}"): threshold}
         if not threshold:
@@ -257,20 +242,13 @@ class NestedGP:
             code: fitted.surface(read_target(self._wiring, code)).read_level(level, "threshold")
             for code, level in threshold.items()
         }
-        return designs.Plan(fitted, designs.threshold_goal(fitted, levels, rng), strategy)
+        return designs.Plan(fitted, goals.threshold_goal(fitted, levels, rng), strategy)
 
-    def _batch(self, plan: designs.Plan, budget: float, growth: float) -> Iterator[Pick]:
-        """The plan's first picks, until the budget is used or a code's runs have grown by that share."""
-        room = {name: self._logbook.room(name) for name in plan.costly}
-        costs = {name: cost for name, cost in self._costs().items() if room.get(name)}
-        if plan.strategy != "best" and sum(costs.values()) > budget:
-            return
-        planned = Counter[str]()
-        for pick in plan.picks({name: cost for name, cost in costs.items() if cost <= budget}, self._spent()):
-            budget -= sum(costs[name] for name in pick)
-            if budget < 0:
-                return
-            yield pick
-            planned.update(pick.keys())
-            if any(count >= min(growth * self._logbook.count(name), room[name]) for name, count in planned.items()):
-                return
+    def _run_batch(self, plan: designs.Plan, budget: float) -> None:
+        book = self._logbook
+        batch = list(plan.batch(self._costs(), self._spent(), budget))
+        if plan.strategy == "chained":
+            book.run_network(self._codes, plan.goal.X[[min(pick.values()) for pick in batch]])
+        else:
+            for name, X in plan.arguments(batch).items():
+                book.run(self._codes[name], book.split(name, X))
