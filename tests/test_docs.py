@@ -1,4 +1,4 @@
-"""Run every Python block of the README and the docs, in an empty folder that holds only the modules it imports."""
+"""The documented code runs, in an empty folder that holds only what a user is told to copy."""
 
 import re
 import shutil
@@ -8,35 +8,57 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent
-MODULES = {"meacd", "nested_gp", "tbcf"}
+ROOT = Path(__file__).parents[1]
+REFERENCES = {"meacd": "MEACD", "nested_gp": "NestedGP", "tbcf": "TBCF"}
+# An editable install would lend the folder whatever it lacks.
+UNINSTALL = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def scripts():
     """A page's blocks run as one script, except that each recipe stands alone."""
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
         if page.stem == "recipes":
-            yield from (pytest.param(block, id=f"recipe {i}") for i, block in enumerate(blocks, 1))
-        elif blocks:
-            yield pytest.param("\n".join(blocks), id=page.stem)
+            yield from (pytest.param(block, id=f"recipe {i}") for i, block in enumerate(blocks(page), 1))
+        elif blocks(page):
+            yield pytest.param("\n".join(blocks(page)), id=page.stem)
 
 
 def run(script, folder):
-    for module in MODULES.intersection(re.findall(r"(?:from|import) (\w+)", script)):
-        shutil.copy(ROOT / f"{module}.py", folder)
-    (folder / "study.py").write_text(script, encoding="utf-8")
-    done = subprocess.run([sys.executable, "study.py"], cwd=folder, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    (folder / "study.py").write_text(UNINSTALL + script, encoding="utf-8")
+    return subprocess.run([sys.executable, "study.py"], cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copytree(ROOT / "uq_surrogates", tmp_path / "uq_surrogates")
+    for module in REFERENCES:
+        shutil.copy(ROOT / f"{module}.py", tmp_path)
+    return tmp_path
 
 
 @pytest.mark.parametrize("script", list(scripts()))
-def test_documented_code_runs(script, tmp_path):
-    run(script, tmp_path)
+def test_documented_code_runs(script, project):
+    done = run(script, project)
+    assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("module", sorted(MODULES))
-def test_a_module_stands_alone(module, tmp_path):
-    loaded = set(run(f"import {module}, sys; print(*sys.modules)", tmp_path).split())
-    assert loaded & {*MODULES, "sklearn", "pandas", "matplotlib"} == {module}
+def test_the_dask_recipe_keeps_the_other_runs_when_one_ends_its_worker(project):
+    (recipe,) = (block for block in blocks(ROOT / "docs" / "recipes.md") if "dask" in block)
+    deadly = (
+        "def run_one(point):\n    import os, sys\n    [sys.exit, os._exit, float][min(point, 2)](1)\n    return point\n"
+    )
+    script = re.sub(r"def run_one\(point\):\n.*\n", deadly, recipe)
+    script = script[: script.index("model = TBCF")] + "print(simulate(range(6)))"
+    assert run(script, project).stdout.strip() == "[nan, nan, 2, 3, 4, 5]"
+
+
+@pytest.mark.parametrize(("module", "estimator"), REFERENCES.items())
+def test_a_reference_pasted_alone_loads_nothing_else_and_says_what_its_estimator_needs(module, estimator, tmp_path):
+    shutil.copy(ROOT / f"{module}.py", tmp_path)
+    done = run(f"import {module}; print(*sys.modules); from {module} import {estimator}", tmp_path)
+    assert set(done.stdout.split()) & {*REFERENCES, "sklearn", "pandas", "matplotlib"} == {module}
+    assert re.search("ImportError: .*uq_surrogates", done.stderr)
