@@ -199,3 +199,24 @@ def test_a_fit_that_nothing_validates_claims_nothing():
     model = TBCF(ishigami, ISHIGAMI).fit(tree=linear(3), rank=1, degree=2)
     low, high = model.sobol_indices().confidence_interval()
     assert math.isnan(model.error_) and (low.total == 0).all() and (high.total == 1).all()
+
+
+# A sweep
+
+
+@pytest.mark.filterwarnings("ignore:the error is")
+def test_on_random_problems_the_error_is_what_it_claims():
+    shapes = [np.square, np.exp, np.tanh, np.abs, lambda t: np.sin(2 * t)]
+    ratios = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        d = rng.choice([1, 2, 4, 7])
+        laws = [[UNIT, stats.norm(0, 0.5), stats.triang(0.3, -1, 2)][k] for k in rng.integers(3, size=d)]
+        terms = [(shapes[rng.integers(5)], rng.integers(d, size=2)) for _ in range(2)]
+
+        def function(X, terms=terms):
+            return sum(shape(X[:, at] @ [0.9, 0.5]) for shape, at in terms)
+
+        model = TBCF(function, laws, seed=seed).fit(tol=1e-4, budget=int(rng.integers(10, 40) * d))
+        ratios.append((model.error_ + 1e-4) / (error(model, function, laws) + 1e-4))
+    assert np.sum(np.abs(np.log(ratios)) > np.log(4)) <= 1

@@ -70,7 +70,6 @@ class Rounds:
         self.foreseen = math.inf
         self.start = 0  # the runs made before the present anchor and tree
         self.audited = 0  # the runs at the last audit
-        self.extremes_run = False
 
     @property
     def best(self) -> Record:
@@ -168,9 +167,6 @@ class Rounds:
     def withstands_audit(self, network: Network) -> bool:
         """Whether no run contradicts the network. This fit's own runs come first, so that it can be retraced."""
         validation = self.validation
-        if not self.extremes_run:
-            self.extremes_run = True
-            validation.run_extremes(network.mean)
         return not (validation.audit(network.mean) or validation.audit(network.mean, all_runs=True))
 
     def chasing_noise(self) -> bool:

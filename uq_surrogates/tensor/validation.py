@@ -1,7 +1,7 @@
 """Measuring a model's error, such that a rare regime does not pass unseen.
 
 Random points estimate the error, but a few dozen of them miss what happens in 2% of cases. Such regimes mostly begin
-where some inputs, or the output, are extreme, so a few more runs are aimed there. Then every run, aimed or not, is
+where some inputs are extreme, so a few more runs are made in the corners. Then every run, of whatever kind, is
 compared with the model. The one that contradicts it most, a *witness*, joins the random points with a small fixed
 weight: from then on it counts in the error, and growth can mend it like any other.
 """
@@ -10,29 +10,28 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
-from uq_surrogates.tables import Array, Indices, Mask, by_chunks, chunks
+from uq_surrogates.inputs import quasi_uniform
+from uq_surrogates.tables import Array, Indices, Mask, chunks
 from uq_surrogates.tensor.marginals import Marginal, from_scores
 from uq_surrogates.tensor.network import FLAT
 from uq_surrogates.tensor.simulator import Simulator
 
 Predict = Callable[[Array], Array]  # (n, d) points -> (n, m) outputs
 
-WIDENING = 0.6  # scores are drawn with a deviation of 1 + this / √d: the weights are then as uneven at any d
+WIDENING = 0.6  # errors hide in the tails, so scores are drawn 1 + this / √d wide: weights are as uneven at any d
 FEWEST_POINTS = 4  # under the tightest budget
 USUAL_POINTS = 20  # until half the runs to the power 2/3 are more
 BUDGET_SHARE = 1 / 5  # the most that the random points take
 RENEW_AT = 0.8  # of the points wanted, so that they come in batches
-MANY_POINTS = 128  # meet what happens in 3% of cases 98 times in 100
+MANY_POINTS = 128  # meet what happens in 3% of cases at least 98 times in 100
 LARGEST_ERROR = 1e100  # whose square is a float
 
-WITNESS_MASS = 1e-4  # the probability that one run stands for; a smooth fit errs at no run by 100 times its RMS
+WITNESS_MASS = 1e-4  # the probability that a run stands for: it shows only if it errs by 100 times the RMS
 CORNER_PAIRS = 16  # of opposite corners, with many inputs; any three then meet in a given way 99 times in 100
 TWELVE_RUNS = (1, 1, -1, 1, 1, 1, -1, -1, -1, 1, -1)  # the row whose cyclic shifts make a design for 11 inputs
 CORNER_SHARE = 1 / 10  # of the budget
-EXTREME_AMONG = 2000  # random points, of which those with the least and the greatest prediction are run
-EXTREME_OUTPUTS = 3  # the most outputs for which that is done
 
 
 def corner_design(d: int, rng: np.random.Generator) -> Mask:
@@ -56,9 +55,10 @@ class Validation:
     def __init__(self, simulator: Simulator, marginals: Sequence[Marginal], rng: np.random.Generator) -> None:
         self.simulator = simulator
         self.marginals = marginals
+        self.d = len(marginals)
+        self.width = 1 + WIDENING / math.sqrt(self.d)
         self.rng = rng
-        (self.aiming_rng,) = rng.spawn(1)
-        self.X: Array = np.empty((0, len(marginals)))
+        self.X: Array = np.empty((0, self.d))
         self.rows: Indices = np.empty(0, np.intp)  # of the points, in the ledger
         self.weights: Array = np.empty(0)  # a random point's importance weight, or a witness's mass
         self.random = np.empty(0, bool)
@@ -78,16 +78,16 @@ class Validation:
 
     # Random points
 
-    def _add_random(self, n: int, optional: bool = False) -> None:
-        """As errors hide in the tails, the points are drawn wide and weighted back."""
-        d = len(self.marginals)
-        width = 1 + WIDENING / math.sqrt(d)
-        z = self.rng.standard_normal((n, d))
+    def _add_random(self, z: Array, width: float, optional: bool = False) -> None:
+        """The points whose scores are `width` times the standard normal z, (n, d), weighted back to the laws."""
         X = from_scores(self.marginals, width * z)
-        weights = np.exp((1 - width**2) * np.sum(z**2 - 1, axis=1) / 2)
-        if optional:
-            n = self.simulator.affordable(X)
+        weights = np.exp(np.sum(math.log(width) + (1 - width**2) * z**2 / 2, axis=1))
+        n = self.simulator.affordable(X) if optional else len(X)
         self._append(X[:n], self.simulator.require(X[:n]), weights[:n], random=True)
+
+    def _add_even(self, n: int, width: float) -> None:
+        """Up to n more, as the budget allows. They are Sobol points, which leave fewer holes."""
+        self._add_random(special.ndtri(quasi_uniform(n, self.d, self.rng)), width, optional=True)
 
     def renew(self) -> None:
         """Keep the fresh points a small share of the runs and the budget, but take many before believing y constant."""
@@ -96,21 +96,22 @@ class Validation:
         wanted = max(USUAL_POINTS, len(simulator.used) ** (2 / 3) / 2)
         wanted = min(wanted, BUDGET_SHARE * simulator.budget, n_fresh + simulator.left / 2)
         if n_fresh < max(FEWEST_POINTS, RENEW_AT * wanted):
-            self._add_random(int(max(FEWEST_POINTS, wanted)) - n_fresh)
+            n = int(max(FEWEST_POINTS, wanted)) - n_fresh
+            self._add_random(self.rng.standard_normal((n, self.d)), self.width)
         while (self.y == self.y[0]).all() and len(self.X) < min(MANY_POINTS, simulator.left / 2):
-            self._add_random(len(self.X))
+            self._add_random(self.rng.standard_normal(self.X.shape), self.width)
 
     def add_many(self) -> bool:
         """Bring the random points up to MANY_POINTS, as far as the budget allows. Says whether any were added."""
         before = self.random.sum()
         n = min(MANY_POINTS - before, self.simulator.left)
         if n >= 1:
-            self._add_random(int(n), optional=True)
+            self._add_even(int(n), width=1)  # the corners and the first points look after the tails
         return bool(self.random.sum() > before)
 
     def confirm(self) -> None:
         """Double the random points, as far as the budget allows: they favour a network that they chose among many."""
-        self._add_random(self.random.sum(), optional=True)
+        self._add_even(int(self.random.sum()), self.width)
 
     def take(self, priorities: Array) -> Array:
         """Hand over to the fit the fresh point of highest priority."""
@@ -118,23 +119,14 @@ class Validation:
         self.fresh[chosen] = False
         return self.X[chosen]
 
-    # Aimed runs and witnesses
+    # Corners and witnesses
 
     def run_corners(self) -> None:
         """Run the corners, if the budget leaves room beside the least network."""
-        d = len(self.marginals)
         low, high = np.transpose([marginal.ends() for marginal in self.marginals])
-        X = np.where(corner_design(d, self.aiming_rng), high, low)
-        n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - d - 1) / 2)
+        X = np.where(corner_design(self.d, self.rng.spawn(1)[0]), high, low)
+        n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - self.d - 1) / 2)
         self.simulator.attempt(X[: max(int(n), 0)])
-
-    def run_extremes(self, predict: Predict) -> None:
-        """Run the likely points at which a few outputs are predicted to be least and greatest."""
-        X = from_scores(self.marginals, self.aiming_rng.standard_normal((EXTREME_AMONG, len(self.marginals))))
-        m = self.y.shape[1]
-        outputs = self.aiming_rng.permutation(m)[:EXTREME_OUTPUTS]
-        y = by_chunks(lambda part: predict(part)[:, outputs], X, m)
-        self.simulator.attempt(X[np.unique([y.argmin(axis=0), y.argmax(axis=0)])])
 
     def run_masses(self) -> Array:
         """The probability that each run in the ledger stands for: WITNESS_MASS, or less in the tails."""
@@ -154,7 +146,6 @@ class Validation:
         X = simulator.runs.X[rows]
         masses = self.run_masses()[rows]
         spread = self.spread()
-
         squares = np.empty(len(rows))
         for part in chunks(len(rows), len(spread)):
             squares[part] = relative_squares(predict(X[part]) - simulator.outputs(rows[part]), spread).mean(axis=1)
