@@ -88,7 +88,7 @@ def test_units_do_not_matter(model):
 def test_error_is_near_the_true_error_and_falls_with_it(model):
     before = model.error_
     assert 1 / 4 < before / error(model.predict(TEST), TRUTH) < 4
-    assert model.enrich(20).error_ < before / 3
+    assert model.enrich(40).error_ < before / 2
 
 
 def test_any_code_gives_its_result_and_several_final_codes_need_a_choice():

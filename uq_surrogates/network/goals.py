@@ -26,10 +26,7 @@ GROWTH = 0.25  # refitting more often gains nothing
 
 THRESHOLD_GROWTH = 0.1  # each run near a threshold moves the place where the next is needed
 THRESHOLD_POINTS = 2**14  # among which those in doubt about a threshold are sought
-MISTRUST = 0.1  # the chance given to error bars being too narrow, so that runs also look for other failure regions
-WIDER = 3.0  # by this factor
-N_SCOUTS = 128
-SCOUTING_REACH = 1.0  # in normal scores, beyond the points in doubt: what lies farther out is too rare to matter
+N_SCOUTS = 128  # a quarter of the candidates
 
 
 def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
@@ -98,13 +95,12 @@ def threshold_goal(fitted: Fitted, thresholds: Mapping[str, Array], rng: np.rand
     """
 
     def worth(code: str) -> Worth:
-        scale = inverse(fitted.spread(code))
-        return lambda mean, std: doubt(wary(mean, std), thresholds[code]) * inverse(std) * np.where(scale, scale, 1)
+        spread = fitted.spread(code)
+        units = np.where(spread > 0, spread, 1)
+        return lambda mean, std: doubt(Outlook.normal(mean, std), thresholds[code]) * inverse(std) / units
 
     worths = {code: worth(code) for code in thresholds}
-    clouds = [
-        around_threshold(fitted.surface(code), level, THRESHOLD_POINTS, rng) for code, level in thresholds.items()
-    ]
+    clouds = [around_threshold(fitted.surface(code), thresholds[code], THRESHOLD_POINTS, rng) for code in thresholds]
     X, weights = map(np.concatenate, zip(*clouds, strict=True))
 
     def adds(rows: Array) -> Array:
@@ -119,13 +115,5 @@ def threshold_goal(fitted: Fitted, thresholds: Mapping[str, Array], rng: np.rand
     kept = np.argsort(-priorities)[: 2 * N_CANDIDATES]
     kept_weights = weights[kept] * np.maximum(priorities[kept[-1]] / added[kept], 1)
 
-    radii = np.linalg.norm(fitted.inputs.to_scores(X), axis=1)
-    scouts = np.flatnonzero(radii < np.average(radii, weights=added) + SCOUTING_REACH)
-    scouts = rng.permutation(scouts)[:N_SCOUTS]
+    scouts = rng.permutation(len(X))[:N_SCOUTS]
     return Goal(X[np.r_[scouts, kept]], np.r_[np.zeros(len(scouts)), kept_weights], worths, THRESHOLD_GROWTH)
-
-
-def wary(mean: Array, std: Array) -> Outlook:
-    """The belief that the error bars are most likely right, but may be far too narrow."""
-    weights = np.outer([1 - MISTRUST, MISTRUST], np.ones(len(mean)))
-    return Outlook(weights, np.array([mean, mean]), np.array([std, WIDER * std]))

@@ -143,11 +143,12 @@ class NestedGP:
             raise ValueError(f"budget={budget} buys more than the {MAX_RUNS} runs that each code can hold: lower it")
         limit = self._spent() + budget * (1 + COST_ROUNDING)
         with self._logbook.reporting_failures():
-            before = -np.inf
-            while self._spent() > before:
-                before = self._spent()
-                logger.info("%g of the budget is left: %r", limit - before, self)
-                self._run_batch(self._plan(self._fitted(quickly=True), strategy, threshold), limit - before)
+            while True:
+                left = limit - self._spent()
+                logger.info("%g of the budget is left: %r", left, self)
+                self._run_batch(self._plan(self._fitted(quickly=True), strategy, threshold), left)
+                if not min(costs.values(), default=0) <= limit - self._spent() < left:
+                    break  # no run fits what is left, or none was worth making
             self._fitted()
         return self
 
