@@ -26,7 +26,7 @@ LEAST_RATE = 0.5  # slower, and the polynomial would swing between the runs
 MAX_LOG_PENALTY = 60  # far beyond what silences a term, and far from overflow
 # The prior precisions of a, b and c about 0, and of the r_i, w_ii and w_ij about the mean of their own kind
 SHARED_PRECISION = (1e-3, 0.1, 0.1)
-KIND_PRECISION = (0.3, 0.05, 0.05)
+KIND_PRECISION = (0.3, 0.05, 0.3)
 STOP = {"gtol": 1, "ftol": 2e-5}  # a change of 1 in a deviance is within its own scatter
 
 
