@@ -123,14 +123,17 @@ def test_no_budget_is_exceeded(budget):
 
 def test_a_gaussian_process_takes_over_and_gives_every_answer():
     def function(X):
-        return np.column_stack([ishigami(X), np.full(len(X), 2)])
+        return np.column_stack([np.exp(X[:, 0]) + X[:, 1] * X[:, 2], np.full(len(X), 2)])
 
-    model = pickle.loads(pickle.dumps(TBCF(function, ISHIGAMI).fit(tol=0, budget=30)))
+    model = pickle.loads(pickle.dumps(TBCF(function, [UNIT] * 3).fit(tol=0, budget=25)))
     assert "Gaussian process" in repr(model) and len(model.ranks_) == 4 and len(model.degrees_) == 3
     low, high = model.moments().confidence_interval()
-    assert low.mean[0] < 3.5 < high.mean[0] and high.mean[1] == pytest.approx(2)
+    assert low.mean[0] < np.sinh(1) < high.mean[0] < low.mean[0] + 0.2
+    assert high.mean[1] == pytest.approx(2)
+    parts = np.array([np.sinh(2) / 2 - np.sinh(1) ** 2, 1 / 9, 1 / 9])
+    total = parts / parts[:2].sum()
     low, high = model.sobol_indices().confidence_interval()
-    assert (low.total[:, 0] <= [0.558, 0.442, 0.244]).all() and (high.total[:, 0] >= [0.558, 0.442, 0.244]).all()
+    assert (low.total[:, 0] <= total).all() and (total <= high.total[:, 0]).all()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from uq_surrogates.tables import Array
 
 MAX_DEGREE = 100
 TAIL_EXCESS = math.log(1000)  # how much more a polynomial must weigh beyond reach for the tails to dominate it
-END_SCORE = 2.5  # beyond which lies 0.6% of a law
+END_SCORE = 2.7  # of a corner. Nearer in, singular corners pass; further out, they are resolved beyond need
 SAME_VALUE = 1e-9  # of an input's spread: values this close are one, so that runs survive a text file
 NEIGHBOURHOOD = 1 / 8  # of an input's spread, to each side of a value: a quarter of σ for a normal law
 THIN = 0.002  # the probability of that neighbourhood under which a value is in a tail: past 3σ for a normal law
