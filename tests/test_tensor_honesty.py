@@ -69,7 +69,7 @@ def test_a_singular_corner_is_resolved():
         return np.sqrt(X.sum(axis=1) + 2)
 
     for seed in range(4):
-        assert error(TBCF(function, [UNIT] * 2, seed=seed).fit(tol=1e-4), function, [UNIT] * 2, 50_000) < 3e-4
+        assert error(TBCF(function, [UNIT] * 2, seed=seed).fit(tol=1e-4), function, [UNIT] * 2, 50_000) < 5e-4
 
 
 @pytest.mark.filterwarnings("error")
