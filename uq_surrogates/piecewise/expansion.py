@@ -15,7 +15,7 @@ import numpy as np
 from scipy import spatial
 from scipy.linalg import blas, lapack
 
-from meacd import Array, Indices, Mask, products
+from meacd import Array, Indices, Mask, ols_press, products
 from uq_surrogates.piecewise.decay import admit, first_decay, likeliest_decay, likeliest_terms, penalties
 
 MIN_RADIUS = 0.01  # of a box, so that an input that barely varies in an element is not magnified
@@ -33,6 +33,7 @@ SCREEN_DEGREE = 3  # in each input, of the terms that are matched against the re
 SCREEN_TERMS = 5  # the most that one screening adds
 SCREEN_MARGIN = 4  # in χ², beyond the largest that is to be expected by chance
 AUDIBLE = 0.04  # a penalty per run under which the runs, not the prior, set a coefficient
+CLEAR_GAP = 1e6  # between the variances of a polynomial's true terms and those of rounding
 LEVEL_GAP = 1e-4  # values closer than this, and than ...
 LEVEL_SHARE = 1e-3  # ... this share of their column's widest gap, are one level
 
@@ -190,6 +191,22 @@ def levels(x: Array) -> Indices:
     return ranks
 
 
+def trimmed(fit: Expansion, x: Array, f: Array) -> Expansion:
+    """The fit without its idle terms and its penalty, if f is exactly a polynomial: only then does it hold far away."""
+    sizes = np.sort(np.append(fit.variances[1:], fit.noise)) + LEAST_NOISE
+    gaps = sizes[1:] / sizes[:-1]
+    if gaps.max(initial=0) < CLEAR_GAP or fit.noise > 1 / CLEAR_GAP:
+        return fit
+    terms = (fit.variances > sizes[gaps.argmax()]) | ~fit.basis.k.any(1)
+    basis = fit.basis.only(terms)
+    c, press = ols_press(basis(x), f)
+    if press > EXACT:
+        return fit
+    certain = np.zeros((len(c), len(c)))
+    squares = np.full(len(x), press)
+    return Expansion(basis, c, certain, LEAST_NOISE, fit.decay, fit.penalty[terms], squares, fit.slack, fit.bounds)
+
+
 def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expansion | None = None) -> Expansion:
     """Fit f (n, m) at x (n, d), choose up to twice as many terms by the decay found, and repeat while that pays.
 
@@ -220,4 +237,4 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
         best = min(best, fit, key=lambda each: each.squares.mean())
         if stalled:
             break
-    return best
+    return trimmed(best, x, f)

@@ -11,14 +11,14 @@ from uq_surrogates.coverage import new_points
 from uq_surrogates.inputs import Inputs
 from uq_surrogates.piecewise.error import expected_error
 from uq_surrogates.piecewise.fit import Fit, assemble, refit
-from uq_surrogates.piecewise.outliers import find_outliers
+from uq_surrogates.piecewise.outliers import LEAST_MISS, find_outliers
 from uq_surrogates.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
 from uq_surrogates.piecewise.search import Settings, find_elements, observe
 from uq_surrogates.piecewise.units import Units, robust_units
 from uq_surrogates.repeats import Table
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
-OUTLIER_STD = 3  # of a future outlier, in those of y: wide, but not so wide as to outweigh the borders in `suggest`
+OUTLIER_STD = 3  # the most for a future outlier, in those of y: more would outweigh the borders in `suggest`
 ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
 CROWDED = 0.25  # ... the fewer give under this share of the left-out error
 
@@ -30,10 +30,15 @@ class RobustFit(NamedTuple):
     parts: list[Fit]  # for each group of outputs, on that partition or on one element
     sizes: Array  # the standard deviation of each group, which its part takes for 1
     outputs: Outputs
-    astray: float  # the share of the runs that were outliers
     labels: Indices  # (N,)
     strays: Mask  # (N,)
+    misses: Array  # (outliers, m): the prediction less y at each
     loo_error: float  # in the units of y²
+
+    @property
+    def astray(self) -> float:
+        """The share of the runs that were outliers."""
+        return len(self.misses) / len(self.labels)
 
     @property
     def degrees(self) -> list[int]:
@@ -69,7 +74,8 @@ class RobustFit(NamedTuple):
         if not self.astray:
             return weights, means, stds
         weights = np.vstack([(1 - self.astray) * weights, np.full(len(x), self.astray)])
-        wide = np.broadcast_to(OUTLIER_STD * self.outputs.scale, stds[:1].shape)
+        miss = np.minimum(np.sqrt((self.misses**2).mean(0)), OUTLIER_STD * self.outputs.scale)
+        wide = np.broadcast_to(miss, stds[:1].shape)
         return weights, np.vstack([means, self(x)[None]]), np.vstack([stds, wide])
 
     def confidence(self, x: Array) -> Array:
@@ -117,19 +123,23 @@ def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, lis
 
 def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
     """The model in one choice of units."""
-    outliers = find_outliers(x, Y, settings.degree[1])
-    kept = ~outliers
+    kept = ~find_outliers(x, Y, settings.degree[1])
     outputs = group_outputs(Y[kept])
     shared, parts, sizes = fit_groups(x[kept], outputs, settings)
     labels = np.empty(len(x), np.intp)
     labels[kept] = shared.labels
-    labels[outliers] = shared.element(x[outliers])
-    strays = outliers.copy()
+    labels[~kept] = shared.element(x[~kept])
+    strays = ~kept
     strays[kept] = shared.strays
-    fit = RobustFit(shared, parts, sizes, outputs, outliers.mean(), labels, strays, 0)
-    squares = (sizes**2 @ [part.errors for part in parts]).sum() * (outputs.scale**2).mean()
-    squares += ((fit(x[outliers]) - Y[outliers]) ** 2).mean(1).sum()
-    return fit._replace(loo_error=float(squares / len(x)))
+    errors = sizes**2 @ [part.errors for part in parts]
+    fit = RobustFit(shared, parts, sizes, outputs, labels, strays, np.empty((0, Y.shape[1])), 0)
+
+    misses = fit(x[~kept]) - Y[~kept]
+    variance = (outputs.scale**2).mean()
+    explained = (misses**2 <= max(np.median(errors), LEAST_MISS**2) * outputs.scale**2).all(1)  # by the full model
+    strays[~kept] = ~explained
+    loo_error = (errors.sum() * variance + (misses**2).mean(1).sum()) / len(x)
+    return fit._replace(misses=misses[~explained], loo_error=float(loo_error))
 
 
 def error_of(fit: RobustFit, units: Units, table: Table, inputs: Inputs | None, seed: int) -> float:
@@ -148,11 +158,11 @@ def fit_robust(
     trials = []
     for units in robust_units(table.X, inputs):
         fit = fit_on(units(table.X), table.Y, settings)
-        error = error_of(fit, units, table, inputs, settings.seed)
-        trials.append((fit, units, error))
-        if error**2 <= settings.tol:
+        trials.append((fit, units))
+        if fit.loo_error <= settings.tol * (fit.outputs.scale**2).mean():
             break
-    fit, units, error = min(trials, key=lambda trial: trial[2])
+    fit, units = min(trials, key=lambda trial: trial[0].loo_error)
+    error = error_of(fit, units, table, inputs, settings.seed)
     if classifier is not None and len(fit.shared.models) > 1:
         classifier = copy.deepcopy(classifier)
         classifier.fit(units(table.X), fit.labels)
