@@ -1,30 +1,23 @@
 """The surrogate of one code in physical units, whatever the number of its outputs."""
 
-import logging
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from uq_surrogates.kriging.fit import Fit, rms, sketch
-from uq_surrogates.kriging.gaps import Gaps, find_gaps
-from uq_surrogates.kriging.kernels import Nested, Tree
-from uq_surrogates.kriging.process import TINY, Sample
-from uq_surrogates.kriging.search import find_tree
+from uq_surrogates.kriging.kernels import Nested
+from uq_surrogates.kriging.parts import MAX_KERNELS, Part, fit_parts, mix_errors
+from uq_surrogates.kriging.process import Sample
 from uq_surrogates.repeats import Table, merge_repeats
-from uq_surrogates.tables import Array, Indices, chunks, varies
-
-logger = logging.getLogger(__name__)
+from uq_surrogates.tables import CHUNK_NUMBERS, Array, chunks, varies
 
 MIN_RUNS = 3
 MAX_RUNS = 2000  # a fit takes time n³ and memory n²
 MAX_FEATURES = 100  # inputs
-MAX_VECTOR = 16  # up to this many outputs have a kernel each
-MAX_KERNELS = 4  # that more outputs share
-ALIKE = 1.5  # errors within this factor give no reason for another kernel
-MAX_ERRORS = 16  # independent errors per kernel
-NEGLIGIBLE = 1e-3  # the share of a column's error that is not worth another independent error
-LOG_RUNS = 500  # a fit to as many takes seconds
+SAME = 1e-12  # values this close differ only by rounding
+WORK_ARRAYS = 8  # about as many arrays, of a number per point and run, should stay in the cache together
+MIN_ROWS = 256  # for BLAS to gain speed
 
 
 class Posterior(NamedTuple):
@@ -32,12 +25,8 @@ class Posterior(NamedTuple):
     std: Array
 
 
-class Part(NamedTuple):
-    """The outputs that share a kernel."""
-
-    columns: Indices
-    fit: Fit
-    gaps: list[Gaps]
+def renumbered(tree: Nested, columns: list[int]) -> Nested:
+    return columns[tree] if isinstance(tree, int) else (renumbered(tree[0], columns), renumbered(tree[1], columns))
 
 
 class Emulator:
@@ -53,7 +42,7 @@ class Emulator:
     ) -> None:
         table = merge_repeats(X, Y)
         self._fit(table, x_units, seed, start)
-        self.left_out = Y - table.Y[table.inverse] + self.left_out[table.inverse]
+        self.left_out: Array = Y - table.Y[table.inverse] + self.left_out[table.inverse]
 
     @classmethod
     def of_table(cls, table: Table, seed: int) -> "Emulator":
@@ -64,159 +53,98 @@ class Emulator:
 
     def _fit(self, table: Table, x_units: Array | None, seed: int, start: "Emulator | None") -> None:
         self.seed = seed
+        self.n_runs, m = table.Y.shape
+        self.varied = varies(table.X)  # the processes see only these inputs
         self.x_low = table.X.min(axis=0)
-        spans = np.maximum(np.ptp(table.X, axis=0) * varies(table.X), 0 if x_units is None else x_units)
-        self.x_unit = np.where(spans > 0, spans, own_size(table.X))
-        deviations = np.sqrt(table.scatter / table.counts[:, None])
-        self.constant = ~varies(np.vstack([table.Y, table.Y + deviations]))
+        self.x_unit = np.maximum(np.ptp(table.X, axis=0), 0 if x_units is None else x_units)[self.varied]
+        deviation = np.sqrt(table.scatter.max(axis=0))
+        self.constant = ~varies(np.vstack([table.Y, table.Y + deviation]))
         self.y_low = table.Y.min(axis=0)
-        self.y_unit = np.where(self.constant, own_size(table.Y), np.ptp(table.Y, axis=0) + deviations.max(axis=0))
+        self.y_unit = np.where(self.constant, np.abs(self.y_low), np.ptp(table.Y, axis=0) + deviation)
+        self.y_unit[self.y_unit == 0] = 1
+
         y = (table.Y - self.y_low) / self.y_unit * ~self.constant
-        self.sample = Sample(
-            self.scale(table.X), y, table.counts, (deviations / self.y_unit) ** 2 * table.counts[:, None]
-        )
-
-        n, m = y.shape
-        if start is not None and (m <= MAX_VECTOR or start.is_recent(n, self.constant)):
-            fits = [(columns, Fit(self.sample.outputs(columns), seed, fit.choice)) for columns, fit, _ in start.parts]
-        elif m <= MAX_VECTOR:
-            fits = [(columns, Fit(self.sample.outputs(columns), seed)) for columns in np.arange(m)[:, None]]
-        else:
-            fits = share_kernels(self.sample, self.constant, seed)
-        self.parts = [Part(columns, fit, find_gaps(fit.process, self.sample.x)) for columns, fit in fits]
-        self.left_out = np.empty((n, m))
+        self.y_spread = y.std(axis=0)
+        scatter = table.scatter / self.y_unit / self.y_unit * ~self.constant
+        sample = Sample(self.scale(table.X), y, table.counts, scatter)
+        same_inputs = start is not None and np.array_equal(start.varied, self.varied)
+        self.parts: list[Part] = fit_parts(sample, seed, start.parts if start and same_inputs else None)
+        self.left_out = np.empty_like(y)
         self.caution = np.empty(m)
-        for columns, fit in fits:
-            self.left_out[:, columns] = fit.left_out * self.y_unit[columns]
-            self.caution[columns] = fit.caution
-
-        # By Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2); by how much, nothing tells.
-        # But a constant column of a curve that varies, such as its initial value, is taken for one.
-        if m <= MAX_VECTOR or self.constant.all():
-            for columns, fit in fits:
-                fit.sigma[self.constant[columns]] = 1 / np.sqrt(n + 2)
-
-    def is_recent(self, n: int, constant: Array) -> bool:
-        return all(fit.choice.is_recent(n) for _, fit, _ in self.parts) and (constant == self.constant).all()
+        for part in self.parts:
+            self.left_out[:, part.columns] = part.fit.left_out * self.y_unit[part.columns]
+            self.caution[part.columns] = part.fit.caution
+            # By Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2); by how much, nothing
+            # tells. But in a curve that varies, a constant column, such as the initial value, is taken at its word.
+            if m <= MAX_KERNELS or self.constant.all():
+                part.fit.sigma[self.constant[part.columns]] = 1 / np.sqrt(self.n_runs + 2)
 
     def scale(self, X: Array) -> Array:
-        return (X - self.x_low) / self.x_unit
+        return (X - self.x_low)[:, self.varied] / self.x_unit
 
-    def chunks(self, X: Array) -> list[slice]:
-        return list(chunks(len(X), 4 * len(self.sample.x)))
+    def _pieces(self, X: Array) -> Iterator[tuple[slice, Part, Array]]:
+        """Each part, with a few rows of X at a time, scaled."""
+        for rows in chunks(len(X), min(WORK_ARRAYS * self.n_runs, CHUNK_NUMBERS // MIN_ROWS)):
+            for part in self.parts:
+                yield rows, part, self.scale(X[rows])
 
     def mean(self, X: Array) -> Array:
         """The predicted outputs, (n, m)."""
-        x = self.scale(X)
         y = np.empty((len(X), len(self.y_low)))
-        for rows in self.chunks(X):
-            for columns, fit, _ in self.parts:
-                y[rows, columns] = fit.process.mean(x[rows])
+        for rows, part, x in self._pieces(X):
+            y[rows, part.columns] = part.mean(x)
         return self.y_low + self.y_unit * y
 
     def jacobian(self, X: Array) -> Array:
         """The derivatives of the mean, (n, m, d)."""
-        slopes = np.empty((len(X), len(self.y_low), len(self.x_low)))
-        for columns, fit, _ in self.parts:
-            slopes[:, columns] = fit.process.jacobian(self.scale(X))
-        return self.y_unit[:, None] * slopes / self.x_unit
+        slopes = np.zeros((len(X), len(self.y_low), len(self.x_low)))
+        for rows, part, x in self._pieces(X):
+            slopes[rows, part.columns[:, None], self.varied] = part.jacobian(x) / self.x_unit
+        return self.y_unit[:, None] * slopes
 
-    def posterior(self, X: Array) -> Posterior:
-        """The mean and the standard deviation of a new run about it, both (n, m)."""
-        x = self.scale(X)
-        y, spread = np.empty((2, len(X), len(self.y_low)))
-        for rows in self.chunks(X):
-            for columns, fit, gaps in self.parts:
-                y[rows, columns], std = fit.posterior(x[rows])
-                for gap in gaps:
-                    std = np.hypot(std, gap.std(x[rows]))
-                spread[rows, columns] = std
-        return Posterior(self.y_low + self.y_unit * y, self.y_unit * spread)
+    def posterior(self, X: Array, cautious: bool = True) -> Posterior:
+        """The mean and the standard deviation of a new run about it, both (n, m); if not cautious, its RMS error."""
+        y, std = np.empty((2, len(X), len(self.y_low)))
+        for rows, part, x in self._pieces(X):
+            y[rows, part.columns], std[rows, part.columns] = part.posterior(x, cautious)
+        # Away from the value of an input that never varied, the outputs may vary as much as they do elsewhere.
+        unknown = ~np.isclose(X[:, ~self.varied], self.x_low[~self.varied], rtol=SAME, atol=0).all(axis=1)
+        std[unknown] = np.hypot(std[unknown], self.y_spread)
+        return Posterior(self.y_low + self.y_unit * y, self.y_unit * std)
 
     def expected_error(self, X: Array) -> float:
         """The RMS error to expect at these points, over the standard deviation there; the RMS of all outputs'."""
-        mean, std = self.posterior(X)
-        squares = np.mean((std / self.caution / self.y_unit) ** 2, axis=0)
+        mean, error = self.posterior(X, cautious=False)
+        squares = np.mean((error / self.y_unit) ** 2, axis=0)
         variances = np.var((mean - self.y_low) / self.y_unit, axis=0) + squares
         counted = ~self.constant | self.constant.all()
         return float(np.sqrt(np.mean(squares[counted] / variances[counted])))
+
+    @cached_property
+    def _mixing(self) -> tuple[Array, list[slice]]:
+        return mix_errors(self.parts)
 
     def errors(self, X: Array) -> Array:
         """One standard deviation of each of q independent errors, (n, m, q), so that sums of outputs come out right."""
         return self.posterior(X).std[:, :, None] * self._mixing[0]
 
     def covariances(self, A: Array, B: Array) -> list[tuple[slice, Array, Array, float]]:
-        """For each kernel: which of the q errors it describes, and in one unit, three things about any of them.
+        """For each kernel: which of the q errors it describes and, in one unit, three things about any of them.
 
         These are its covariance between A and B, (a, b), its variance at A, (a,), and the noise that both leave out.
         """
-        terms = []
-        for which, (_, fit, _) in zip(self._mixing[1], self.parts, strict=True):
-            covariance, variance = fit.process.covariance(self.scale(A), self.scale(B))
-            terms.append((which, covariance, variance, fit.process.factor.noise + fit.process.factor.jitter))
-        return terms
-
-    @cached_property
-    def _mixing(self) -> tuple[Array, list[slice]]:
-        """How much of each independent error an output has, (m, q) with rows of length 1, and each kernel's errors.
-
-        The outputs' errors are correlated as their leave-one-out misses are. Each kernel in turn adds the principal
-        directions of its misses that the earlier kernels leave: a Cholesky factorisation by blocks.
-        """
-        n, m = self.sample.y.shape
-        misses = np.empty((n, m))
-        for columns, fit, _ in self.parts:
-            misses[:, columns] = fit.misses / (np.linalg.norm(fit.misses, axis=0) + TINY)
-        blocks = []
-        which = []
-        for columns, _, _ in self.parts:
-            directions, sizes, _ = np.linalg.svd(misses[:, columns], full_matrices=False)
-            directions = directions[:, :MAX_ERRORS] * (sizes[:MAX_ERRORS] > NEGLIGIBLE)
-            block = misses.T @ directions
-            misses -= directions @ block.T
-            block[columns, 0] += np.sqrt(TINY)  # an output with no misses still has an error
-            first = which[-1].stop if which else 0
-            which.append(slice(first, first + block.shape[1]))
-            blocks.append(block)
-        mixing = np.hstack(blocks)
-        return mixing / np.linalg.norm(mixing, axis=1, keepdims=True), which
+        pairs = zip(self._mixing[1], self.parts, strict=True)
+        return [(which, *part.covariance(self.scale(A), self.scale(B))) for which, part in pairs]
 
     @cached_property
     def tree(self) -> Nested:
         """The inputs as nested pairs, joined in the order of their interactions in the hardest output."""
-        if len(self.x_low) == 1:
-            return 0
-        columns, fit, _ = max(self.parts, key=lambda part: rms(part.fit.left_out))
-        model = fit.process.model
-        if isinstance(model.kernel, Tree):
-            return model.kernel.nested
-        return find_tree(model, sketch(self.sample.outputs(columns)), self.seed).nested
+        hardest = max(self.parts, key=lambda part: part.error)
+        tree = renumbered(hardest.tree(self.seed), np.flatnonzero(self.varied).tolist())
+        for column in np.flatnonzero(~self.varied).tolist():
+            tree = tree, column
+        return tree
 
     def __repr__(self) -> str:
-        kernels = sorted({type(fit.process.model.kernel).__name__.lower() for _, fit, _ in self.parts})
-        return f"{len(self.sample.x)} runs, {' and '.join(kernels)} kernel"
-
-
-def own_size(values: Array) -> Array:
-    """The unit of a column that never varied."""
-    sizes = np.abs(values).max(axis=0)
-    return np.where(sizes > 0, sizes, 1)
-
-
-def share_kernels(sample: Sample, constant: Array, seed: int) -> list[tuple[Indices, Fit]]:
-    """A few kernels for many outputs.
-
-    The outputs that are predicted worst decide a shared kernel. So they keep it, and the others get one of their own.
-    """
-    fits = []
-    columns = np.arange(len(constant))
-    while True:
-        fit = Fit(sample.outputs(columns), seed)
-        errors = rms(fit.left_out, axis=0)
-        worst = constant[columns]
-        if not worst.all():
-            worst = worst | (errors * ALIKE >= np.sqrt(errors.max() * np.median(errors[~worst])))
-        if worst.all() or len(fits) + 1 == MAX_KERNELS:
-            return [*fits, (columns, fit)]
-        fits.append((columns[worst], Fit(sample.outputs(columns[worst]), seed, fit.choice)))
-        columns = columns[~worst]
+        kernels = sorted({type(part.fit.process.model.kernel).__name__.lower() for part in self.parts})
+        return f"{self.n_runs} runs, {' and '.join(kernels)} kernel"

@@ -26,7 +26,7 @@ class Gaps:
         self.column = column
         self.levels = levels
         self.along = None
-        if len(levels) <= 2:
+        if len(levels) == 2:
             self.size = process.mean(x).std(axis=0)
             return
         rows = x[:: 1 + len(x) // N_LINES]
@@ -44,15 +44,13 @@ class Gaps:
         self.size = rms(sigma.reshape(len(rows), -1), axis=0)
 
     def std(self, x: Array) -> Array:
-        """The standard deviation, (a, m), to add in quadrature to that of the process."""
+        """The RMS error, (a, m), to add in quadrature to that of the process."""
         u = x[:, [self.column]]
         distance = np.abs(u - self.levels).min(axis=1)
         if self.along is not None:
             spread = np.sqrt(self.along.variance(self.along.to_runs(u)) + self.along.factor.noise)
-        elif len(self.levels) == 2:
-            spread = np.minimum(distance / UNKNOWN_FROM, 1)
         else:
-            spread = np.ones(len(x))
+            spread = np.minimum(distance / UNKNOWN_FROM, 1)
         return np.outer(spread * (distance > 10.0**-DIGITS), self.size)
 
 

@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from uq_surrogates.answers.surface import Outlook
@@ -12,7 +11,7 @@ from uq_surrogates.inputs import GivenInputs, Inputs
 from uq_surrogates.kriging.emulator import MAX_FEATURES, MAX_RUNS, Emulator, Posterior
 from uq_surrogates.kriging.kernels import Nested
 from uq_surrogates.repeats import Table
-from uq_surrogates.tables import Array, chunks
+from uq_surrogates.tables import Array
 
 N_POINTS = 1024  # over which `error_` is averaged
 
@@ -39,6 +38,12 @@ class GP(Estimator):
         if len(table.X) > MAX_RUNS:
             raise ValueError(f"X has {len(table.X)} runs, but an exact GP holds at most {MAX_RUNS}: use a subset")
         emulator = Emulator.of_table(table, seed)
+        if emulator.constant.all():
+            warnings.warn(
+                f"y is the same at all {len(table.X)} points, so the model is constant: the code may be too, or may "
+                "differ in cases too rare for that many runs to meet",
+                stacklevel=3,
+            )
         self.error_ = emulator.expected_error(new_points(table.X, inputs, seed, N_POINTS))
         self._emulator = emulator
 
@@ -57,6 +62,8 @@ class GP(Estimator):
     @property
     def tree_(self) -> Nested:
         """The columns of X as nested pairs, those that interact most innermost: the form that `TBCF.fit` takes."""
+        if not hasattr(self, "_emulator"):
+            raise AttributeError("tree_ is found by fit: call it first")
         return self._emulator.tree
 
     def __repr__(self) -> str:

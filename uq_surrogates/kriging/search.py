@@ -1,5 +1,9 @@
-"""The choice of a model: a radial kernel or one on a tree, with or without bends."""
+"""The choice of a model: a radial kernel or one on a tree, with or without bends.
 
+The likelihood has many optima, so several starts are tried, most of them built on an earlier result.
+"""
+
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +16,30 @@ from uq_surrogates.kriging.optimiser import Estimate, log_diagonal, optimise
 from uq_surrogates.kriging.process import TINY, Factor, Model, Process, Sample
 from uq_surrogates.tables import Array
 
+logger = logging.getLogger(__name__)
+
+# The search sees the largest of these numbers of runs, or all if they are not many more.
+SEARCH_RUNS = 100
+SEARCH_RUNS_PER_INPUT = 12
+SEARCH_SHARE = 0.3
+NOT_MANY_MORE = 1.5
+LOG_RUNS = 300  # a trial on as many runs takes long enough to be reported
+
 FIRST_LOG_LENGTH = -1  # from the log diagonal of the runs' box
 FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
 RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
-UNEXPLAINED = 0.01  # a fit with this much error, over the standard deviation, may have taken ripples for noise
+RIPPLE_LOG_ROUGHNESS = -1
+ADDITIVE_COUPLING = -4  # a logit: 2% product
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
-CLEAR_LEAD = 0.2  # in score per run: no later step makes up for it
-COMPLEXITY_WEIGHT = 0.6
-TOLERATED = 1.2
-MISSING = 0.05
-ADDITIVE_COUPLING = -4
 N_PROBES = 32  # pairs of runs at which interactions are measured
+
+# Leave-one-out errors, over the standard deviation:
+MAY_HIDE_RIPPLES = 0.01
+MAY_HIDE_TERMS = 0.05
+
+COMPLEXITY_WEIGHT = 0.6  # in the evidence; at Laplace's 1, errors on few runs were 8% larger
+TOLERATED = 1.2  # times the simpler model's leave-one-out error, which is itself uncertain
+CLEAR_LEAD = 0.3  # per run, or in the log of the error: more runs or steps will not undo it
 
 
 class Candidate(NamedTuple):
@@ -31,10 +48,10 @@ class Candidate(NamedTuple):
     score: float  # minus the log evidence, per run
 
     def lead_over(self, simpler: "Candidate") -> float:
-        """By the evidence, less any loss in the leave-one-out error.
+        """The lesser of the leads in evidence and in error.
 
-        The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. A gain in the
-        error does not count, since more hyperparameters can fake one.
+        The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. The error alone
+        prefers many hyperparameters, which can fake it.
         """
         return min(simpler.score - self.score, np.log(TOLERATED * simpler.error / self.error))
 
@@ -55,9 +72,12 @@ def left_out_error(model: Model, sample: Sample) -> float:
 
 
 def trial(sample: Sample, start: Estimate) -> Candidate:
+    n = len(sample.x)
     estimate = optimise(sample, start)
-    score = (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / len(sample.x)
-    return Candidate(estimate, left_out_error(estimate.model, sample), score)
+    error = left_out_error(estimate.model, sample)
+    if n >= LOG_RUNS:
+        logger.info("%s kernel on %d runs: leave-one-out error %.2g", type(start.model.kernel).__name__, n, error)
+    return Candidate(estimate, error, (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / n)
 
 
 def radial_start(d: int, log_length: float, log_roughness: float = 0) -> Estimate:
@@ -116,7 +136,7 @@ def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
     """The best model on a tree, beginning with the interactions that a radial one shows."""
     first = find_tree(source.estimate.model, sample, seed)
     tree = trial(sample, tree_start(source.estimate, first))
-    if tree.error > MISSING:
+    if tree.error > MAY_HIDE_TERMS:
         tree = better(tree, trial(sample, additive_start(sample, first)))
     if tree.score < source.score:  # a better mean shows the interactions better
         second = find_tree(tree.estimate.model, sample, seed)
@@ -137,18 +157,23 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
         return [radial]
     # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
     tree = search_trees(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight, seed)
-    if abs(tree.lead_over(radial)) > CLEAR_LEAD:
-        return [better(radial, tree)]
+    if tree.lead_over(radial) > CLEAR_LEAD:
+        return [tree]
+    if radial.lead_over(tree) > CLEAR_LEAD:
+        return [radial]
     return [radial, tree]
 
 
-def choose(sample: Sample, n_search: int, seed: int) -> Estimate:
-    """The best model of the sample. The search sees its first n_search runs, and the winners are then fitted to all."""
+def choose(sample: Sample, seed: int) -> Estimate:
+    """The best model of the sample. The search sees only its first runs, and the winners are then fitted to all."""
     n, d = sample.x.shape
+    n_search = max(SEARCH_RUNS, SEARCH_RUNS_PER_INPUT * d, int(SEARCH_SHARE * n))
+    if n < NOT_MANY_MORE * n_search:
+        n_search = n
     candidates = search(sample.take(slice(n_search)), seed)
     if n_search < n:
         candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in candidates]
     chosen = better(candidates[0], candidates[-1])
-    if chosen.error > UNEXPLAINED:
-        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, -1)))
+    if chosen.error > MAY_HIDE_RIPPLES:
+        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, RIPPLE_LOG_ROUGHNESS)))
     return chosen.estimate
