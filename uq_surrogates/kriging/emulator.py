@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uq_surrogates.kriging.kernels import Nested
-from uq_surrogates.kriging.parts import MAX_KERNELS, Part, fit_parts, mix_errors
+from uq_surrogates.kriging.parts import MAX_VECTOR, Part, fit_parts, mix_errors
 from uq_surrogates.kriging.process import Sample
 from uq_surrogates.repeats import Table, merge_repeats
 from uq_surrogates.tables import CHUNK_NUMBERS, Array, chunks, varies
@@ -76,7 +76,7 @@ class Emulator:
             self.caution[part.columns] = part.fit.caution
             # By Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2); by how much, nothing
             # tells. But in a curve that varies, a constant column, such as the initial value, is taken at its word.
-            if m <= MAX_KERNELS or self.constant.all():
+            if m <= MAX_VECTOR or self.constant.all():
                 part.fit.sigma[self.constant[part.columns]] = 1 / np.sqrt(self.n_runs + 2)
 
     def scale(self, X: Array) -> Array:

@@ -23,8 +23,8 @@ def profile(r2: Array, roughness: Any) -> Array:
 
         g = 1 - exp(-φ),   φ = (1 + ρ) r² / (1 + √(1 + ρ² r²))
 
-    The *roughness* ρ leads from the Gaussian kernel, exp(-r² / 2) at ρ = 0, to the exponential, exp(-r) at ρ = ∞. Between
-    them lies the normal inverse Gaussian kernel, whose tip is rounded over a distance 1 / ρ.
+    The *roughness* ρ leads from the Gaussian kernel, exp(-r² / 2) at ρ = 0, to the exponential, exp(-r) at ρ = ∞.
+    Between them lies the normal inverse Gaussian kernel, whose tip is rounded over a distance 1 / ρ.
     """
     tip = 1 / roughness
     root = r2 + tip**2
@@ -72,8 +72,8 @@ class Tree:
 
         k = (1 - w) (p k_left + (1 - p) k_right) + w k_left k_right
 
-    The *coupling* w is 0 where the output is a sum of the two sides, and 1 for the usual product kernel. The *balance* p
-    shares out the variance of the sum. The settings are d log roughnesses, then the logits of d - 1 couplings and of
+    The *coupling* w is 0 where the output is a sum of the two sides, and 1 for the usual product kernel. The *balance*
+    p shares out the variance of the sum. The settings are d log roughnesses, then the logits of d - 1 couplings and of
     d - 1 balances; a balance's is counted from the ratio of the sides' numbers of inputs.
 
     Nodes are numbered as in SciPy's linkage: the inputs are 0 to d - 1, and row i of `merges` makes node d + i.

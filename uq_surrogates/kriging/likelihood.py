@@ -43,7 +43,7 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
 
         loss = ((N - 1) log q + log|K| + (N - n) log noise) / 2 - Σ log bend'(y),   q = fᵀ P f + scatter / noise
 
-    The Hessian is the average information, which needs only the vectors dK P f, and so costs little beyond the gradient.
+    The Hessian is the average information, which needs only the vectors dK P f, as the gradient does.
     """
     n = len(sample.x)
     freedom = sample.counts.sum() - 1

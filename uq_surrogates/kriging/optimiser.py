@@ -120,8 +120,8 @@ def with_secant(hessian: Array, step: Array, change: Array) -> Array:
 def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     """Levenberg-Marquardt steps on the average information.
 
-    The loss of a smooth code has narrow curved valleys, and rounding noise. SciPy's optimisers stop early there, or take
-    twice as many evaluations.
+    The loss of a smooth code has narrow curved valleys, and rounding noise. SciPy's optimisers stop early there, or
+    take nearly twice as many evaluations.
     """
     objective = Objective(sample, estimate)
     theta = estimate.model.theta

@@ -10,7 +10,7 @@ from uq_surrogates.kriging.search import find_tree
 from uq_surrogates.kriging.tails import NO_SQUEEZE, Squeeze, find_squeeze
 from uq_surrogates.tables import Array, Indices
 
-MAX_KERNELS = 16  # up to this many outputs have one each
+MAX_VECTOR = 16  # up to this many outputs have a kernel each, and more share at most as many
 WORTH_A_KERNEL = 1.5  # times less error
 RESOLVED = 1e-5  # of an output's range: an error that is not worth another kernel
 MAX_ERRORS = 16  # independent errors per kernel
@@ -98,13 +98,13 @@ def fit_parts(sample: Sample, seed: int, start: list[Part] | None) -> list[Part]
     `start` holds the parts of an earlier fit.
     """
     n, m = sample.y.shape
-    if start and (m <= MAX_KERNELS or any(part.fit.choice.is_recent(n) for part in start)):
+    if start and (m <= MAX_VECTOR or any(part.fit.choice.is_recent(n) for part in start)):
         return [fit_part(sample, part.columns, seed, part) for part in start]
-    if m <= MAX_KERNELS:
+    if m <= MAX_VECTOR:
         return [fit_part(sample, np.array([column]), seed) for column in range(m)]
     parts: list[Part] = []
     waiting = [fit_part(sample, np.arange(m), seed)]
-    while waiting and len(parts) + len(waiting) < MAX_KERNELS:
+    while waiting and len(parts) + len(waiting) < MAX_VECTOR:
         part = waiting.pop(0)
         halves = split(sample, part, seed)
         waiting += halves

@@ -149,7 +149,7 @@ class Factor:
 
 
 class Process:
-    """Ordinary kriging. f's mean is `level` - g(x, runs) `alpha`, and its variogram is `sigma`² g; both are per output."""
+    """Ordinary kriging. For each output, f's mean is `level` - g(x, runs) `alpha`, and its variogram `sigma`² g."""
 
     def __init__(self, model: Model, sample: Sample) -> None:
         self.model = model
