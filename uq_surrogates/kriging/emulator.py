@@ -25,6 +25,12 @@ class Posterior(NamedTuple):
     std: Array
 
 
+def own_size(values: Array) -> Array:
+    """The unit of a column that never varied."""
+    sizes = np.abs(values).max(axis=0)
+    return np.where(sizes > 0, sizes, 1)
+
+
 def renumbered(tree: Nested, columns: list[int]) -> Nested:
     return columns[tree] if isinstance(tree, int) else (renumbered(tree[0], columns), renumbered(tree[1], columns))
 
@@ -60,8 +66,7 @@ class Emulator:
         deviation = np.sqrt(table.scatter.max(axis=0))
         self.constant = ~varies(np.vstack([table.Y, table.Y + deviation]))
         self.y_low = table.Y.min(axis=0)
-        self.y_unit = np.where(self.constant, np.abs(self.y_low), np.ptp(table.Y, axis=0) + deviation)
-        self.y_unit[self.y_unit == 0] = 1
+        self.y_unit = np.where(self.constant, own_size(table.Y), np.ptp(table.Y, axis=0) + deviation)
 
         y = (table.Y - self.y_low) / self.y_unit * ~self.constant
         self.y_spread = y.std(axis=0)
