@@ -13,15 +13,15 @@ from uq_surrogates.piecewise.partition import Partition
 from uq_surrogates.piecewise.spread import Spread
 from uq_surrogates.tables import by_chunks
 
-# A model that was chosen from many flatters its own error, which is therefore multiplied by a price.
+# A model that was chosen from many flatters its own error, which is therefore multiplied by a price:
 JUMP_PRICE = 1.1  # for a partition with a jump
 SMOOTH_PRICE = 3  # for one that only cuts up a smooth function, where the search has the most choice
-FRONT_PRICE = 1.1
+FRONT_PRICE = 1.1  # for one front, whose level's terms were picked by the same runs
 MISROUTING = 0.8  # the share of the gate's left-out mistakes that counts: a run left out leaves a gap in the border
 MARGIN = 3  # typical errors, within which a prediction counts as right ...
 MARGIN_LIMITS = (0.05, 0.5)  # ... but kept between these many standard deviations of f
 UNLIKELY = 1e-6  # an element with less probability is left out of the outlook
-LEAST_VARIANCE = 1e-30
+LEAST_VARIANCE = 1e-30  # keeps ratios finite where a model is exact
 
 
 class Fit(NamedTuple):
@@ -67,14 +67,13 @@ class Fit(NamedTuple):
         weights = self.weights(x)
         weights = np.where(weights > UNLIKELY, weights, 0)
         means = np.zeros((*weights.shape, self.shares.shape[1]))
-        variances = np.full(weights.shape, LEAST_VARIANCE)
+        variances = np.zeros(weights.shape)
         misfit, distant = self.spread.near(x)
         for e, model in enumerate(self.models):
             rows = np.flatnonzero(weights[e])
             if len(rows):
-                means[e, rows] = model(x[rows])
-                variances[e, rows] += self.spread.variance(model, x[rows], misfit[rows], distant[rows])
-        return weights / weights.sum(0), means, np.sqrt(variances[:, :, None] * self.shares[:, None])
+                means[e, rows], variances[e, rows] = self.spread.belief(model, x[rows], misfit[rows], distant[rows])
+        return weights / weights.sum(0), means, np.sqrt(variances[:, :, None] * self.shares[:, None] + LEAST_VARIANCE)
 
 
 def routed_errors(partition: Partition, routing: Array) -> Array:
@@ -90,6 +89,7 @@ def output_shares(model: Model, x: Array, f: Array) -> Array:
 
 
 def finish(partition: Partition, gate: Any, routing: Array) -> Fit:
+    """The model of a partition and its gate, with what its outlook needs."""
     data = partition.data
     models = [element.model for element in partition.elements]
     rows = np.array([element.rows for element in partition.elements])
@@ -100,6 +100,7 @@ def finish(partition: Partition, gate: Any, routing: Array) -> Fit:
 
 
 def price(partition: Partition) -> float:
+    """The factor on a partition's error, for having been chosen from many."""
     if len(partition) > 1:
         return JUMP_PRICE if partition.smoothness().min() < 0 else SMOOTH_PRICE
     return FRONT_PRICE if isinstance(partition.elements[0].model, Front) else 1

@@ -18,10 +18,10 @@ from numpy.polynomial import legendre
 from scipy.linalg import blas, lapack
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.piecewise.expansion import JITTER, Basis, Expansion, expand, leverage
+from uq_surrogates.piecewise.expansion import JITTER, LEAST_NOISE, Basis, Expansion, expand, leverage
 from uq_surrogates.piecewise.outputs import leading_components
 
-PROFILE_DEGREE = 24  # in s: enough for five digits of a tanh
+PROFILE_DEGREE = 24  # in s: a step with exponential tails needs about this many
 COMPONENTS = 6  # of many outputs, the principal components that place the front
 LEVEL_TERMS = 100  # at most
 SIGNIFICANT = 3  # standard deviations from zero, for a term of the level to stay and to bring in others
@@ -34,10 +34,10 @@ MIN_GAIN = 0.02  # the steps end with one that cuts the misfit by less than this
 INSIDE = 0.02  # a run is inside a front where the profile has this share of its greatest steepness ...
 SWEEP = 200  # ... which is sought at this many values of s
 MIN_SLACK = 1e-6  # one minus a leverage, below which it is rounding
-MIN_NOISE = 1e-24  # likewise
 
 
 def dot(A: Array, B: Array) -> Array:
+    """A @ B."""
     return blas.dgemm(1, A, B)
 
 
@@ -47,6 +47,7 @@ def inner(A: Array, B: Array) -> Array:
 
 
 def solve(gram: Array, right: Array) -> Array:
+    """Solve a positive definite system, given its lower triangle."""
     return lapack.dposv(gram, right, lower=1)[1]
 
 
@@ -56,6 +57,7 @@ def inverse_root(precision: Array) -> Array:
 
 
 def squash(phi: Array) -> Array:
+    """The profile's extra input s, from -1 to 1."""
     return np.arctan(phi) * (2 / np.pi)
 
 
@@ -68,7 +70,7 @@ class Level(NamedTuple):
     most: Indices  # (d,): the highest degree that the runs can show in each input
 
     def __call__(self, x: Array) -> Array:
-        return dot(self.basis(x), self.w[:, None])[:, 0]
+        return np.einsum("ij,j->i", self.basis(x), self.w)  # no BLAS: predictions use NumPy's, and fits SciPy's
 
     def extend(self, x: Array) -> Array:
         """The profile's inputs (x, s), shape (n, d + 1)."""
@@ -144,7 +146,7 @@ class Projection:
         self.c = solve(self.gram, inner(self.A, f))
         self.residual = f - dot(self.A, self.c)
         misfit = (self.residual**2).sum() + (self.penalty[:, None] * self.c**2).sum()
-        self.noise = misfit / len(f) + MIN_NOISE
+        self.noise = misfit / len(f) + LEAST_NOISE
 
     def linearise(self, scale: Array, heard: Mask | None = None) -> tuple[Array, Array, list[Array]]:
         """The posterior precision of w (P, P), the slope of its log (P,), and how c falls as w rises, (M, P) each.
@@ -182,7 +184,7 @@ def slide(design: Design, f: Array, level: Level, penalty: Array, steps: int) ->
                 damping /= 10
                 break
             damping = max(10 * damping, FIRST_DAMPING**2)
-        if not gain > MIN_GAIN:
+        if gain < MIN_GAIN:
             break
     return best
 
@@ -260,11 +262,13 @@ def fit_front(x: Array, f: Array, level: Level, degree: int, max_terms: int, lik
     degrees = np.r_[np.full(x.shape[1], degree), PROFILE_DEGREE]
     profile = expand(level.extend(x), f, degrees, max_terms, like)
     design = Design(x, profile.basis, level.basis)
-    few = slide(design, leading_components(f, COMPONENTS), level, profile.penalty, STEPS)
-    precision, _, coupling = few.linearise(level.scale)
+    leading = slide(design, leading_components(f, COMPONENTS), level, profile.penalty, STEPS)
+    level = level._replace(w=leading.w)
+    precision, _, coupling = leading.linearise(level.scale)
 
-    fit = Projection(design, f, profile.penalty, few.w)
+    # The left-out residuals below hold only at the joint optimum, so the profile is not chosen again after the slide.
+    fit = Projection(design, f, profile.penalty, level.w)
     profile = profile._replace(coefficients=fit.c, root=inverse_root(fit.gram), noise=fit.noise)
-    front = Front(level._replace(w=few.w), profile, few.c, coupling, inverse_root(precision), np.empty(0), np.empty(0))
-    slack = np.maximum(1 - leverage(fit.A, profile.root) - front.level_variance(x) / few.noise, MIN_SLACK)
+    front = Front(level, profile, leading.c, coupling, inverse_root(precision), np.empty(0), np.empty(0))
+    slack = np.maximum(1 - leverage(fit.A, profile.root) - front.level_variance(x) / leading.noise, MIN_SLACK)
     return front._replace(slack=slack, squares=(fit.residual**2).sum(1) / slack**2)

@@ -14,6 +14,7 @@ from uq_surrogates.piecewise.fronts import Front, Model
 
 NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
 SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
+REACH = 1.5  # times the widest gap from a run to the next: no new point like the runs lies further from them
 MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
 TERM_VARIANCE = 0.15  # the variance of a Legendre term with a coefficient of 1, roughly
 TINY = 1e-300
@@ -21,12 +22,12 @@ COARSE = 12  # levels: a finer grid hides only terms that no model has
 
 
 class Spread:
-    """The variance of the truth around each element's model, from the runs x (N, d) and their own errors (N,)."""
+    """Made from the runs x (N, d) and their left-out errors (N,). Variances are summed over the outputs."""
 
     def __init__(self, x: Array, errors: Array) -> None:
         self.tree = KDTree(x)
         self.errors = np.minimum(errors, MAX_VARIANCE)
-        self.reach = self.tree.query(x, [2], eps=SLOPPY)[0].max()  # the widest gap from a run to the next
+        self.reach = REACH * self.tree.query(x, [2], eps=SLOPPY)[0].max()
         ranks = levels(x)
         self.grid = {}  # the levels of each input that has few
         for j in np.flatnonzero(ranks.max(0) < COARSE):
@@ -36,12 +37,12 @@ class Spread:
         """The misfit at the runs around each point, and the variance that its distance from them adds."""
         distance, nearest = self.tree.query(x, range(1, min(NEIGHBOURS, self.tree.n) + 1), eps=SLOPPY)
         beyond = np.maximum(distance[:, 0] - self.reach, 0)
-        return self.errors[nearest].mean(1), beyond**4  # as if f could bend by its whole spread across the box
+        return self.errors[nearest].mean(1), beyond**2  # as if f could drift by one standard deviation per box
 
     def hidden_term(self, k: Indices, coefficients: Array, x: Array) -> Array:
         """The variance of a polynomial's next term, which is zero on a grid's levels and largest halfway between them.
 
-        Its size is extrapolated from the fall of the coefficients (M, m) of the last terms k (M, d) that the grid shows.
+        Its size follows from the fall of the coefficients (M, m) of the last terms k (M, d) that the grid shows.
         """
         sizes = (coefficients**2).sum(1)
         variance = np.zeros(len(x))
@@ -63,7 +64,10 @@ class Spread:
         nearest = model.level(x) / np.sqrt(1 + shift)  # a front that may be far from its place reaches further
         return self.hidden(model.profile, x) + np.minimum(shift, 1) * model.steepness(x, nearest) ** 2
 
-    def variance(self, model: Model, x: Array, misfit: Array, distant: Array) -> Array:
-        """The whole variance (n,), summed over the outputs, given what `near` says of the same points."""
-        variance = model.posterior(x)[1] + np.maximum(model.noise, misfit) + self.hidden(model, x) + distant
-        return np.minimum(variance, MAX_VARIANCE)
+    def belief(self, model: Model, x: Array, misfit: Array, distant: Array) -> tuple[Array, Array]:
+        """A model's prediction (n, m), and the whole variance about it (n,), given what `near` says of the points."""
+        prediction = model(x)
+        mean, variance = model.posterior(x)
+        variance += ((mean - prediction) ** 2).sum(1)  # beyond the runs a prediction is held back, perhaps wrongly
+        variance += np.maximum(model.noise, misfit) + self.hidden(model, x) + distant
+        return prediction, np.minimum(variance, MAX_VARIANCE)
