@@ -48,6 +48,11 @@ class Border(NamedTuple):
     evidence: float
     side: bool = True  # the label within the region
 
+    @property
+    def inputs(self) -> Mask:
+        """Those that some face depends on, (d,)."""
+        return self.basis.k.sum(0) > 0
+
     def faces(self, x: Array) -> Array:
         """The value of each face, (F, n)."""
         return self.mean @ self.basis(x).T
@@ -177,7 +182,7 @@ def sparse_border(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indi
         simpler = scale * significant if needed.all() else scale[needed]
         if np.array_equal(simpler, scale):
             return best
-        used = simpler.any(0)
+        used = np.flatnonzero(simpler.any(0))
         basis = basis.only(used)
         scale = simpler[:, used]
         face = border.faces(x)[needed].argmin(0)
@@ -239,8 +244,8 @@ def fit_border(x: Array, labels: Mask) -> Border:
     plane = polynomial_border(multi_indices(1, x.shape[1]), x, labels, one_face)
     if np.array_equal(plane(x), labels):
         return plane
-    quadric = polynomial_border(quadric_terms(plane.basis.k.any(0)), x, labels, one_face)
-    used = plane.basis.k.any(0) | quadric.basis.k.any(0)
+    quadric = polynomial_border(quadric_terms(plane.inputs), x, labels, one_face)
+    used = plane.inputs | quadric.inputs
     borders = [plane, quadric, bending_border(used, x, labels)]
     if max(border.evidence for border in borders) < -CORNER_PRICE:
         for side in True, False:

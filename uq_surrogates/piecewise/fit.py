@@ -1,6 +1,7 @@
 """The finished piecewise model: the choice among its rival forms, its predictions, and its belief about their error."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ LEAST_VARIANCE = 1e-30  # keeps ratios finite where a model is exact
 class Fit(NamedTuple):
     """The piecewise model of eq. 19 for N runs, E elements and m outputs, in the scaled units x and f."""
 
-    models: list[Model]
+    models: Sequence[Model]
     gate: Any  # a Gate, or a user's fitted classifier
     labels: Indices  # (N,): the element of each run
     rows: Mask  # (E, N): the runs that each model was fitted to
@@ -40,7 +41,7 @@ class Fit(NamedTuple):
     @property
     def strays(self) -> Mask:
         """The runs that joined no element's fit."""
-        return ~self.rows.any(0)
+        return self.rows.sum(0) == 0
 
     def element(self, x: Array) -> Indices:
         """The element that each point lies in, (n,)."""

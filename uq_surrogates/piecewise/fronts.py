@@ -237,7 +237,7 @@ class Front(NamedTuple):
         """Which runs lie inside the front. Its steepest part may well lie between them."""
         phi = self.level(x)
         at_runs = self.steepness(x, phi)
-        sweep = np.tan(np.linspace(*np.arctan([phi.min(), phi.max()]), SWEEP))
+        sweep = np.tan(np.linspace(math.atan(phi.min()), math.atan(phi.max()), SWEEP))
         peak = self.steepness(np.tile(x[at_runs.argmax()], (SWEEP, 1)), sweep).max()
         return at_runs > INSIDE * peak
 
