@@ -27,6 +27,7 @@ class Outputs(NamedTuple):
     scale: Array  # (m,): each output's standard deviation
     mixing: Array  # (q, m)
     groups: list[slice]  # of the columns of f
+    alone: int  # how many of them, the first, are single outputs
 
 
 def standardise(Y: Array) -> tuple[Array, Array, Array]:
@@ -55,7 +56,7 @@ def group_outputs(Y: Array) -> Outputs:
     z, offset, scale = standardise(Y)
     m = np.count_nonzero(scale)
     if m == 0:
-        return Outputs(z[:, :1], offset, scale, scale[None], [slice(0, 1)])
+        return Outputs(z[:, :1], offset, scale, scale[None], [slice(0, 1)], 1)
     alone = scale > 0
     if m > FEW:
         alone = (principal_axes(z)[:FEW] ** 2).sum(0) > UNLIKE
@@ -67,4 +68,4 @@ def group_outputs(Y: Array) -> Outputs:
         ends += [len(axes) + min(2**n, len(rest)) for n in range((len(rest) - 1).bit_length() + 1)]  # 1, 1, 2, 4 ...
         axes = np.vstack([axes, rest])
     f = blas.dgemm(1 / math.sqrt(m), z, axes, trans_b=1)
-    return Outputs(f, offset, scale, axes * scale * math.sqrt(m), list(map(slice, ends[:-1], ends[1:])))
+    return Outputs(f, offset, scale, axes * scale * math.sqrt(m), list(map(slice, ends[:-1], ends[1:])), len(columns))

@@ -7,17 +7,21 @@ import numpy as np
 from scipy import special
 
 from meacd import Array, Indices, Mask
+from uq_surrogates.answers.surface import Outlook
 from uq_surrogates.coverage import new_points
 from uq_surrogates.inputs import Inputs
 from uq_surrogates.piecewise.error import expected_error
 from uq_surrogates.piecewise.fit import Fit, assemble, refit
 from uq_surrogates.piecewise.outliers import LEAST_MISS, find_outliers
 from uq_surrogates.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
+from uq_surrogates.piecewise.partition import Partition
 from uq_surrogates.piecewise.search import Settings, find_elements, observe
 from uq_surrogates.piecewise.units import Units, robust_units
 from uq_surrogates.repeats import Table
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
+LOCAL = 0.01  # if an output's polynomials make less than this share of its error, no other partition would help
+OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
 OUTLIER_STD = 3  # the most for a future outlier, in those of y: more would outweigh the borders in `suggest`
 ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
 CROWDED = 0.25  # ... the fewer give under this share of the left-out error
@@ -27,7 +31,7 @@ class RobustFit(NamedTuple):
     """The model of N runs, on x and in the user's units of y."""
 
     shared: Fit  # of all the outputs together: it holds the partition
-    parts: list[Fit]  # for each group of outputs, on that partition or on one element
+    parts: list[Fit]  # for each group of outputs, on that partition, on one element or on its own
     sizes: Array  # the standard deviation of each group, which its part takes for 1
     outputs: Outputs
     labels: Indices  # (N,)
@@ -42,8 +46,9 @@ class RobustFit(NamedTuple):
 
     @property
     def degrees(self) -> list[int]:
-        degrees = [[model.degree for model in part.models] for part in self.parts]
-        return np.max([np.resize(each, len(self.shared.models)) for each in degrees], axis=0).tolist()
+        """The highest in each shared element, over the groups of outputs that use it."""
+        fits = [part for part in self.parts if part.gate is self.shared.gate] or [self.shared]
+        return np.max([[model.degree for model in fit.models] for fit in fits], axis=0).tolist()
 
     def components(self, x: Array) -> Array:
         """The prediction of f, (n, q)."""
@@ -56,14 +61,25 @@ class RobustFit(NamedTuple):
         return self.shared.element(x)
 
     def mixture(self, x: Array) -> tuple[Array, Array, Array]:
-        """The belief about f: weights (k, n), means and stds (k, n, q)."""
-        outlooks = [part.outlook(x) for part in self.parts]
-        weights = max((outlook[0] for outlook in outlooks), key=len)
+        """The belief about f: weights (k, n), means and stds (k, n, q), with a part for each shared element.
+
+        For a group on a partition of its own, one normal law stands for its whole mixture.
+        """
+        weights = np.ones((1, len(x)))
+        beliefs = []
+        for part in self.parts:
+            belief = Outlook(*part.outlook(x))
+            if part.gate is self.shared.gate:
+                weights = belief.weights
+            else:
+                belief = Outlook.normal(belief.likeliest(), np.sqrt(belief.average(belief.errors(np.ones(1)) ** 2)))
+            beliefs.append(belief)
         means = []
         stds = []
-        for (_, mean, std), size in zip(outlooks, self.sizes, strict=True):
-            means.append(np.broadcast_to(size * mean, (*weights.shape, mean.shape[2])))
-            stds.append(np.broadcast_to(size * std, means[-1].shape))
+        for belief, size in zip(beliefs, self.sizes, strict=True):
+            shape = (*weights.shape, belief.means.shape[2])
+            means.append(np.broadcast_to(size * belief.means, shape))
+            stds.append(np.broadcast_to(size * belief.stds, shape))
         return weights, np.dstack(means), np.dstack(stds)
 
     def outlook(self, x: Array) -> tuple[Array, Array, Array]:
@@ -88,15 +104,27 @@ class RobustFit(NamedTuple):
         return np.minimum((weights * close).sum(0), 1 - self.astray)
 
     def with_gate(self, classifier: Any) -> Self:
-        parts = [part._replace(gate=classifier) if len(part.models) > 1 else part for part in self.parts]
+        parts = [part._replace(gate=classifier) if part.gate is self.shared.gate else part for part in self.parts]
         return self._replace(shared=self.shared._replace(gate=classifier), parts=parts)
 
 
-def fit_together(x: Array, f: Array, settings: Settings) -> Fit:
-    """One partition, with its gate and polynomials, for all the columns of f."""
+def best_fit(whole: Partition, settings: Settings) -> Fit:
+    """One partition, with its gate and polynomials, for all the outputs that `whole` was fitted to."""
     least, most = settings.n_elements
-    whole = observe(x, f, settings)
     return assemble(whole, find_elements(whole, settings), least, fronts=most > 1)
+
+
+def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) -> Fit:
+    """One group on the shared partition or on one element; if it is an output `alone`, perhaps on its own partition."""
+    fit = refit(shared, whole)
+    if settings.n_elements[0] > 1:
+        return fit
+    fit = min(fit, assemble(whole, whole, 1, fronts=False), key=lambda each: each.errors.mean())
+    local_error = fit.spread.errors.mean()
+    if not alone or local_error < max(settings.tol, LOCAL * fit.errors.mean()):
+        return fit
+    own = best_fit(whole, settings)
+    return own if own.errors.mean() < OWN_GAIN * fit.errors.mean() else fit
 
 
 def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, list[Fit], Array]:
@@ -105,7 +133,7 @@ def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, lis
     In the shared fit a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
     """
     if len(outputs.groups) == 1:
-        fit = fit_together(x, outputs.f, settings)
+        fit = best_fit(observe(x, outputs.f, settings), settings)
         return fit, [fit], np.ones(1)
     blocks = [outputs.f[:, group] for group in outputs.groups]
     sizes = np.array([np.linalg.norm(block.std(0)) for block in blocks])
@@ -113,11 +141,8 @@ def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, lis
     noises = np.array([np.median(whole.error) for whole in wholes]) * (sizes / sizes.max()) ** 2
     weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
     mix = leading_components(weighted, FEW)
-    shared = fit_together(x, mix / np.linalg.norm(mix.std(0)), settings)
-    parts = []
-    for whole in wholes:
-        choices = [assemble(whole, whole, 1, fronts=False), refit(shared, whole)]
-        parts.append(min(choices, key=lambda fit: fit.errors.mean()))
+    shared = best_fit(observe(x, mix / np.linalg.norm(mix.std(0)), settings), settings)
+    parts = [fit_group(whole, shared, settings, g < outputs.alone) for g, whole in enumerate(wholes)]
     return shared, parts, sizes
 
 
