@@ -112,6 +112,12 @@ def test_a_code_may_read_only_a_yes_or_no():
     assert model.posterior([[0.5, 0.5]], code="gain").std > 0.5
 
 
+def test_a_code_behind_one_that_is_nearly_always_zero_is_not_taken_for_a_constant():
+    codes = [Code("spill", lambda a: np.maximum(a - 0.9, 0), ("a",)), Code("y", np.exp, ("spill",))]
+    model = NestedGP({"a": (0, 1)}, codes).fit([0.1, 0.3, 0.5, 0.7]).enrich(16)
+    assert model.predict([0.98]) == pytest.approx(np.exp(0.08), abs=0.02)
+
+
 def test_two_runs_are_too_few_where_more_are_possible():
     with pytest.raises(ValueError, match=r"not fitted.*'source': 2"):
         NestedGP(INPUTS, CODES[:1]).tell({"source": (([0, 1], [0, 1]), [5, 5])}).predict(TEST)

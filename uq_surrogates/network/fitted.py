@@ -94,7 +94,9 @@ class Fitted:
         """The standard deviation of a code's predictions under the laws, (m,)."""
         predicted = self.mean(code, self.survey)
         predicted = predicted[finite_rows(predicted)]
-        return np.where(varies(predicted), predicted.std(axis=0), 0) if len(predicted) else predicted.sum(axis=0)
+        if len(predicted) == 0:
+            return np.zeros(predicted.shape[1])
+        return np.where(varies(predicted), predicted.std(axis=0), 0)
 
     def linear(self, code: str, X: Array) -> Array:
         """The mean and the standard deviation of Y_nest^lin, (2, n, m)."""
@@ -152,9 +154,10 @@ class Fitted:
             frank = {name: node.frank() for name, node in network.nodes.items() if isinstance(node, Emulated)}
             X = self.survey[~self.failing(code, self.survey)]
             std = self._linear(network._replace(nodes={**network.nodes, **frank}), code, X)[1]
-            error = np.sqrt(np.mean(std**2, axis=0)) if len(X) else np.ones(1)
-            size = np.hypot(self.spread(code), error)
-            squares.extend((error[size > 0] / size[size > 0]) ** 2)
+            error = np.sqrt(np.mean(std**2, axis=0)) if len(X) else np.ones(std.shape[1])
+            spread = self.spread(code)
+            counted = spread > 0 if spread.any() else error > 0  # constant columns count only if all are
+            squares.extend((error[counted] / np.hypot(spread, error)[counted]) ** 2)
         return float(np.sqrt(np.mean(squares or 0)))
 
     def surface(self, code: str) -> Surface:

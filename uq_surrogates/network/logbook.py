@@ -109,11 +109,9 @@ class Logbook:
     def starved(self, costly: Collection[str]) -> dict[str, int]:
         """Those of the costly codes that have too few distinct runs for a fit, with their number.
 
-        One run is enough for a code that may never get more, since it reads only constants or yes/no answers.
+        One is enough for a code that reads no input of many values: it may never meet more than a yes and a no.
         """
-        results = {name: set(exact_keys(self.ledgers[name].y)) for name in costly if self.count(name)}
-        many_valued = self._many_valued | {name for name in results if len(results[name]) >= MIN_RUNS}
-        least = {name: MIN_RUNS if many_valued.intersection(self.wiring[name]) else 1 for name in costly}
+        least = {name: MIN_RUNS if self._many_valued.intersection(self.wiring[name]) else 1 for name in costly}
         return {name: self.count_distinct(name) for name in costly if self.count_distinct(name) < least[name]}
 
     def table(self, name: str) -> tuple[Array, Array, list[Shape]]:

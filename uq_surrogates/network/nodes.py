@@ -20,14 +20,15 @@ STEP = 2.0  # standard deviations by which a formula's arguments are moved: the 
 class FewRuns(GaussianProcess):
     """The emulator of a code that has met only one or two arguments, such as the answers of a yes/no code.
 
-    They cannot tell a length, so it is their distance. One run cannot tell a variance either: it is the result's size.
+    They can tell neither a length nor a variance. So the length is their distance, and away from them the result may
+    change by its whole size.
     """
 
     def __init__(self, X: Array, Y: Array, units: Array) -> None:
         table = average(X, Y)
         self.units = units
         super().__init__(table.X, table.Y)
-        self.root = (np.ptp(Y, axis=0) if len(table.X) > 1 else own_size(Y))[:, None]
+        self.root = np.maximum(np.ptp(Y, axis=0), own_size(Y))[:, None]
         self.scatter = np.sqrt(table.scatter.sum(axis=0) / len(Y))
         self.left_out = Y - table.Y[::-1][table.inverse]
         self.caution = np.ones(Y.shape[1])
