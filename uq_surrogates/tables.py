@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Array = NDArray[Any]  # of floats
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 

@@ -138,7 +138,7 @@ def integrate(
             totals[i] += sum(sums(U[rows]) for rows in chunks(n, surface.width))
         error = STUDENT * np.std([estimate(total) for total in totals], axis=0, ddof=1) / np.sqrt(N_REPLICATES)
         if engines[0].num_generated >= most or (error <= enough).all():
-            return estimate(sum(totals)), error
+            return estimate(np.sum(totals, axis=0)), error
 
 
 def moments(surface: Surface, exact: tuple[Array, Array] | None = None) -> MomentsResult:
