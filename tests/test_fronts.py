@@ -134,3 +134,8 @@ def test_a_front_with_a_two_level_input_is_sure_only_on_those_levels():
     points = np.array([[0.42, 0.5, 0], [0.58, 0.5, 1], [0.5, 0.5, 0.5]])
     assert_allclose(model.predict(points[:2]), front(points[:2]), atol=1e-3)
     assert_allclose(model.confidence(points), [1, 1, 0], atol=0.3)
+
+
+def test_half_a_thin_front_does_not_cost_the_border():
+    x = sample(600, [(0, 1)] * 2, seed=23)  # a front through one side alone fits these runs, and is wild beyond them
+    assert squared_errors(MEACD().fit(x, bifurcation(x)), bifurcation, 2).mean() < 0.02

@@ -115,17 +115,18 @@ def groups(partition: Partition) -> Iterator[list[int]]:
 
 
 def merge_one(partition: Partition, tried: set[bytes]) -> Partition | None:
-    """The partition with a front in place of the first group whose runs it predicts as well, and not all the runs."""
+    """The partition with a front in place of the first group not yet `tried` whose runs it predicts as well."""
+    data = partition.data
     for group in groups(partition):
         rows = partition.own[:, group].any(1)
         if rows.tobytes() in tried:
             continue
         tried.add(rows.tobytes())
-        error = partition.error[rows].mean()
-        allowed = HARMLESS * error + partition.negligible_error() if len(group) > 1 else PROGRESS * error
+        risk = sum(data.risk(partition.elements[e], partition.own[:, e]) for e in group) / rows.sum()
+        allowed = HARMLESS * risk + partition.negligible_error() if len(group) > 1 else PROGRESS * risk
         model = partition.elements[group[0]].model
-        element = find_front(partition.data, rows, allowed, model.level if isinstance(model, Front) else None)
-        if element is not None and element.error[rows].mean() < allowed:
+        element = find_front(data, rows, allowed, model.level if isinstance(model, Front) else None)
+        if element is not None and data.risk(element, rows) / rows.sum() < allowed:
             return replace(partition, group, element)
     return None
 
@@ -141,7 +142,7 @@ def find_fronts(found: Partition) -> list[Partition]:
     everywhere = np.ones(len(data.x), bool)
     element = find_front(data, everywhere, found.error.mean())
     single = [] if element is None else [replace(found, list(range(len(found))), element)]
-    if single and single[0].error.mean() < DECISIVE * found.error.mean() + data.tol:
+    if single and single[0].risk() < DECISIVE * found.error.mean() + data.tol:
         return single
 
     tried = {everywhere.tobytes()}
