@@ -11,6 +11,7 @@ from uq_surrogates.repeats import Table
 from uq_surrogates.tables import chunks
 
 MIXTURE_WIDTH = 16  # about how many numbers an outlook takes for each point and output
+FLAT = 1e-6  # of an output's `scale` at the runs: the least standard deviation that it is taken to have
 
 
 def unseen_noise(table: Table) -> Array:
@@ -19,7 +20,7 @@ def unseen_noise(table: Table) -> Array:
     return table.scatter.sum(0) / max(spare, 1) * (1 - 1 / table.counts).mean()
 
 
-def expected_error(outlook: Callable[[Array], tuple[Array, Array, Array]], x: Array, table: Table) -> float:
+def expected_error(outlook: Callable[[Array], tuple[Array, Array, Array]], x: Array, table: Table, scale: Array) -> float:
     """The RMS error at the points x over the standard deviation there, both by the model's own belief.
 
     Leave-one-out errors would not do: they rest on the few runs next to a jump, they rise as runs crowd there, and
@@ -34,6 +35,6 @@ def expected_error(outlook: Callable[[Array], tuple[Array, Array, Array]], x: Ar
         sums[2] += belief.average((belief.means - centre) ** 2 + belief.stds**2).sum(0)
     error, mean, square = sums / len(x)
     noise = unseen_noise(table)
-    variance = square - mean**2 + noise
+    variance = np.maximum(square - mean**2, (FLAT * scale) ** 2) + noise
     relative = (error + noise)[variance > 0] / variance[variance > 0]
     return math.sqrt(relative.sum() / max(len(relative), 1))

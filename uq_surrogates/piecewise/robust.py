@@ -170,7 +170,7 @@ def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
 def error_of(fit: RobustFit, units: Units, table: Table, inputs: Inputs | None, seed: int) -> float:
     """`error_`. If it is far below the left-out error, runs crowd the borders, whose thin bands take more points."""
     for n in ERROR_POINTS:
-        error = expected_error(fit.outlook, units(new_points(table.X, inputs, seed, n)), table)
+        error = expected_error(fit.outlook, units(new_points(table.X, inputs, seed, n)), table, fit.outputs.scale)
         if len(fit.shared.models) == 1 or error**2 > CROWDED * fit.shared.errors.mean():
             break
     return error
