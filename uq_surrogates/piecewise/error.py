@@ -20,7 +20,9 @@ def unseen_noise(table: Table) -> Array:
     return table.scatter.sum(0) / max(spare, 1) * (1 - 1 / table.counts).mean()
 
 
-def expected_error(outlook: Callable[[Array], tuple[Array, Array, Array]], x: Array, table: Table, scale: Array) -> float:
+def expected_error(
+    outlook: Callable[[Array], tuple[Array, Array, Array]], x: Array, table: Table, scale: Array
+) -> float:
     """The RMS error at the points x over the standard deviation there, both by the model's own belief.
 
     Leave-one-out errors would not do: they rest on the few runs next to a jump, they rise as runs crowd there, and

@@ -53,7 +53,9 @@ class PaperFit(NamedTuple):
         return self.model.probabilities(x).T, means, np.broadcast_to(np.sqrt(self.variances)[:, None], means.shape)
 
 
-def fit_paper(table: Table, inputs: Inputs | None, settings: Settings, classifier: Any) -> tuple[PaperFit, Units, float]:
+def fit_paper(
+    table: Table, inputs: Inputs | None, settings: Settings, classifier: Any
+) -> tuple[PaperFit, Units, float]:
     """Section 3.7, its units, and its `error_`.
 
     PRESS leaves out the classifier's mistakes. To count them, a run whose nearest neighbour lies in another element

@@ -52,7 +52,9 @@ class Element(NamedTuple):
 class Observations:
     """The runs, x (N, d) and f (N, m), and the settings that the search needs. It remembers the elements it fits."""
 
-    def __init__(self, x: Array, f: Array, near: Indices, degree: int, tol: float, max_terms: int, active: Mask) -> None:
+    def __init__(
+        self, x: Array, f: Array, near: Indices, degree: int, tol: float, max_terms: int, active: Mask
+    ) -> None:
         self.x = x
         self.f = f
         self.near = near  # (N, k): each run's neighbours

@@ -20,7 +20,6 @@ from uq_surrogates.piecewise.units import Units, robust_units
 from uq_surrogates.repeats import Table
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
-LOCAL = 0.01  # if an output's polynomials make less than this share of its error, no other partition would help
 OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
 OUTLIER_STD = 3  # the most for a future outlier, in those of y: more would outweigh the borders in `suggest`
 ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
@@ -120,8 +119,7 @@ def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) ->
     if settings.n_elements[0] > 1:
         return fit
     fit = min(fit, assemble(whole, whole, 1, fronts=False), key=lambda each: each.errors.mean())
-    local_error = fit.spread.errors.mean()
-    if not alone or local_error < max(settings.tol, LOCAL * fit.errors.mean()):
+    if not alone or fit.errors.mean() <= settings.tol:
         return fit
     own = best_fit(whole, settings)
     return own if own.errors.mean() < OWN_GAIN * fit.errors.mean() else fit
