@@ -37,13 +37,20 @@ def profile(r2: Array, roughness: Any) -> Array:
 
 
 def profile_slopes(r2: Array, roughness: Any) -> tuple[Array, Array, Array]:
-    """g, 2 dg/d(r²) and dg/d(log ρ)."""
-    root = np.sqrt(1 + roughness**2 * r2)
-    exponent = (1 + roughness) * r2 / (1 + root)
-    g = -np.expm1(-exponent)
-    k = 1 - g
-    inverse = 1 / root
-    return g, (1 + roughness) * k * inverse, k * exponent * (inverse - 1 / (1 + roughness))
+    """g, 2 dg/d(r²) and dg/d(log ρ). Working in place, on r² too, keeps the arrays in the cache."""
+    root = r2 * roughness**2
+    root += 1
+    np.sqrt(root, out=root)
+    log_k = np.multiply(r2, -(1 + roughness), out=r2)
+    log_k /= 1 + root
+    g = np.expm1(log_k)
+    k = g + 1
+    by_distance = np.divide(1 + roughness, root, out=root)
+    by_distance *= k
+    k -= by_distance
+    k *= log_k
+    k *= 1 / (1 + roughness)
+    return np.negative(g, out=g), by_distance, k
 
 
 class Slopes(NamedTuple):

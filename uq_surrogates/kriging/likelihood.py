@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas
 
 from uq_surrogates.kriging.bends import bend, by_amount, nonzero
-from uq_surrogates.kriging.process import TINY, Factor, Model, Sample, lower_strips, product
+from uq_surrogates.kriging.process import TINY, Factor, Model, Sample, lower_tiles, product
 from uq_surrogates.tables import Array
 
 
@@ -15,26 +16,27 @@ class Loss(NamedTuple):
     hessian: Array
 
 
-def sweep(model: Model, x: Array, z: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
-    """tr(P dG), (p,), and dG `vectors`, (p, n, k), for the derivative dG of the runs' variogram by each hyperparameter.
+def sweep(model: Model, z: Array, moves: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
+    """tr(P dG), (p,), and dG `vectors`, (p, n, k), for each derivative dG of the variogram between the points z.
 
-    These are the lengths, the bends of x and the kernel's settings. P is the lower half of a symmetric matrix. No dG is
-    ever held whole, so the memory does not grow with their number.
+    The derivatives are along `moves` of the points, (kinds, d, n), one input at a time, and then by the kernel's
+    settings. P is the lower half of a symmetric matrix. No dG is ever held whole, so many take no more memory than one.
     """
     d, n = z.shape
-    dz_da = by_amount(x, model.x_bends).T / np.exp(model.log_lengths)[:, None]
-    moves = np.stack([-z, dz_da])  # of the points, by a log length and by a bend
-    p = 2 * d + len(model.settings)
+    p = len(moves) * d + len(model.settings)
     traces = np.zeros(p)
     products = np.zeros((p, n, vectors.shape[1]))
-    for rows, columns in lower_strips(n, d):
+    for rows, columns in lower_tiles(n, d):
         slopes = model.kernel.slopes(z[:, rows], z[:, columns], model.settings)
         by_move = moves[:, :, rows, None] - moves[:, :, None, columns]
         by_move *= slopes.by_point
-        for which, dG in (slice(2 * d), by_move.reshape(-1, *slopes.g.shape)), (slice(2 * d, p), slopes.by_setting):
-            traces[which] += 2 * np.einsum("pab,ab->p", dG, np.ascontiguousarray(P[rows, columns]))
-            products[which, rows] += dG @ vectors[columns]
-            products[which, : rows.start] += (vectors[rows].T @ dG[:, :, : rows.start]).transpose(0, 2, 1)
+        by_move = by_move.reshape(-1, *slopes.g.shape)
+        weights = 2 * P[rows, columns].ravel()
+        for which, dG in (slice(len(by_move)), by_move), (slice(len(by_move), p), slopes.by_setting):
+            traces[which] += blas.dgemv(1.0, dG.reshape(len(dG), -1).T, weights, trans=True)
+            products[which, rows] += dG @ vectors[columns]  # too small to wake NumPy's threads
+            if rows != columns:
+                products[which, columns] += dG.transpose(0, 2, 1) @ vectors[rows]
     return traces, products
 
 
@@ -60,7 +62,8 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
     # For each hyperparameter: the derivative of the log determinant, and dK P f.
     alpha = factor.weigh(white)
     P = factor.precision()
-    traces, products = sweep(model, sample.x, z, P, np.column_stack([alpha, np.ones(n)]))
+    dz_da = by_amount(sample.x, model.x_bends).T / np.exp(model.log_lengths)[:, None]
+    traces, products = sweep(model, z, np.stack([-z, dz_da]), P, np.column_stack([alpha, np.ones(n)]))
     growth = products[:, :, -1].mean(axis=1) / (n * factor.scale)  # of the log scale, and so of the log nugget
     noise = factor.noise / sample.counts
     by_kernel = growth * (P.diagonal() @ factor.nugget + repeats) - traces

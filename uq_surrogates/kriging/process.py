@@ -7,6 +7,7 @@ matrices here and in the likelihood goes through SciPy's BLAS: a loop that also 
 threads against each other.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -88,14 +89,11 @@ def strips(a: int, b: int, d: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, a, size))
 
 
-def lower_strips(n: int, d: int) -> Iterator[tuple[slice, slice]]:
-    """Rows and columns of tiles that cover the lower half of an n × n matrix. Each ends in a square on the diagonal."""
-    pairs = max(TILE // d, MIN_TILE)
-    start = 0
-    while start < n:
-        stop = min(n, 1 + int((start + np.sqrt(start**2 + 4 * pairs)) / 2))
-        yield slice(start, stop), slice(stop)
-        start = stop
+def lower_tiles(n: int, d: int) -> Iterator[tuple[slice, slice]]:
+    """The rows and columns of square tiles that cover the lower half of an n × n matrix."""
+    count = 1 + int(n / math.sqrt(max(TILE // d, MIN_TILE)))
+    blocks = [slice(n * i // count, n * (i + 1) // count) for i in range(count)]
+    return ((rows, columns) for i, rows in enumerate(blocks) for columns in blocks[: i + 1])
 
 
 def product(A: Array, B: Array) -> Array:
@@ -114,7 +112,7 @@ class Factor:
     def __init__(self, model: Model, z: Array, counts: Indices) -> None:
         n = len(counts)
         gamma = np.empty((n, n))
-        for rows, columns in lower_strips(n, model.d):
+        for rows, columns in lower_tiles(n, model.d):
             gamma[rows, columns] = model.kernel.variogram(z[:, rows], z[:, columns], model.settings)
             gamma[columns, rows] = gamma[rows, columns].T
         row_means = gamma.mean(axis=1)

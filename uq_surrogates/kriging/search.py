@@ -18,10 +18,11 @@ from uq_surrogates.tables import Array
 
 logger = logging.getLogger(__name__)
 
-# The search sees the largest of these numbers of runs, or all if they are not many more.
+# The search sees the largest of three numbers of runs, up to a limit, or all if they are not many more.
 SEARCH_RUNS = 100
 SEARCH_RUNS_PER_INPUT = 12
 SEARCH_SHARE = 0.3
+MAX_SEARCH_RUNS = 600
 NOT_MANY_MORE = 1.5
 LOG_RUNS = 300  # a trial on as many runs takes long enough to be reported
 
@@ -168,6 +169,7 @@ def choose(sample: Sample, seed: int) -> Estimate:
     """The best model of the sample. The search sees only its first runs, and the winners are then fitted to all."""
     n, d = sample.x.shape
     n_search = max(SEARCH_RUNS, SEARCH_RUNS_PER_INPUT * d, int(SEARCH_SHARE * n))
+    n_search = min(n_search, MAX_SEARCH_RUNS)
     if n < NOT_MANY_MORE * n_search:
         n_search = n
     candidates = search(sample.take(slice(n_search)), seed)
