@@ -85,7 +85,7 @@ def routed_errors(partition: Partition, routing: Array) -> Array:
 
 def output_shares(model: Model, x: Array, f: Array) -> Array:
     """Each output's share of a model's squared residuals at its own runs, (m,)."""
-    squares = ((by_chunks(model, x, f.shape[1]) - f) ** 2).mean(0) + LEAST_VARIANCE
+    squares = ((by_chunks(model.__call__, x, f.shape[1]) - f) ** 2).mean(0) + LEAST_VARIANCE
     return squares / squares.sum()
 
 
