@@ -6,12 +6,10 @@ front is sought from the runs themselves: first in all of them, then in groups o
 
 import logging
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.piecewise.expansion import Expansion
 from uq_surrogates.piecewise.front_guess import first_level, sample
 from uq_surrogates.piecewise.fronts import COMPONENTS, Front, Level, fit_front
 from uq_surrogates.piecewise.outputs import leading_components
@@ -68,8 +66,7 @@ def front_element(data: Observations, front: Front, rows: Mask) -> Element:
     probes = x[first] + along * (x[second] - x[first])
     variance = by_chunks(lambda points: front.posterior(points)[1], probes)
     around = np.bincount(first, np.minimum(variance, MAX_VARIANCE), len(x)) * len(x) / len(probes)
-    front = front._replace(squares=np.minimum(front.squares, MAX_VARIANCE) + around)
-    return data.assess(cast(Expansion, front), rows)
+    return data.assess(front._replace(squares=np.minimum(front.squares, MAX_VARIANCE) + around), rows)
 
 
 def find_front(data: Observations, rows: Mask, rival: float, level: Level | None = None) -> Element | None:
