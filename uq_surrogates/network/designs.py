@@ -23,7 +23,6 @@ from nested_gp import (
 )
 from uq_surrogates.answers.next_runs import EXPLORE_EVERY
 from uq_surrogates.kriging.emulator import MAX_RUNS, MAX_VECTOR
-from uq_surrogates.network.curves import ranges
 from uq_surrogates.network.fitted import Fitted
 from uq_surrogates.network.goals import N_CANDIDATES, Goal
 from uq_surrogates.network.nodes import Emulated
@@ -31,7 +30,7 @@ from uq_surrogates.network.wiring import final_codes
 from uq_surrogates.tables import Array, chunks
 
 STRATEGIES = ("best", "chained", "clustering")
-BLURRED = 0.02  # a predicted curve that is unsure by this share of its range may be unlike any true one
+BLURRED = 0.02  # a predicted curve that is unsure by this share of its widest range may be unlike any true one
 
 
 def true_to_life(node: Emulated, X: Array) -> Array:
@@ -42,10 +41,9 @@ def true_to_life(node: Emulated, X: Array) -> Array:
     mean = node.mean(X)
     if mean.shape[1] > MAX_VECTOR:
         recorded = node.Y[:, node.columns]
-        units = ranges(recorded)
         std = np.linalg.norm(node.narrowed(result=True).errors(X), axis=2)
-        blurred = np.mean(std / units, axis=1) > BLURRED
-        mean[blurred] = node.Y[cdist(mean[blurred][:, node.columns] / units, recorded / units).argmin(axis=1)]
+        blurred = std.mean(axis=1) > BLURRED * np.ptp(recorded, axis=0).max()
+        mean[blurred] = node.Y[cdist(mean[blurred][:, node.columns], recorded).argmin(axis=1)]
     return mean
 
 
