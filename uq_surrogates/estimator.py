@@ -31,7 +31,7 @@ class Estimator:
     """A subclass keeps its constructor's arguments under their own names, and supplies the three methods below."""
 
     MAX_INPUTS: int
-    N_CANDIDATES = 2**13  # the points that `suggest` looks at
+    N_CANDIDATES = 2**8  # that `suggest` looks at; among more, a smooth model's worst error lies far out in a tail
 
     inputs: GivenInputs | None
     seed: int | None

@@ -67,7 +67,7 @@ class Ledger(NamedTuple):
 
     X: list[Array]  # in batches
     y: Array
-    index: dict[Hashable, int]  # the first run at each point
+    rows: dict[Hashable, int]  # the first run at each point
 
 
 class Runs:
@@ -102,12 +102,12 @@ class Runs:
 
     def find(self, X: Array) -> Indices:
         """The row of a run at each point, or -1 where there is none."""
-        index = self._current().index
+        index = self._current().rows
         return np.array([index.get(key, -1) for key in self.keys(X)], dtype=np.intp)
 
     def missing(self, X: Array) -> Array:
         """The points that have no run, each once."""
-        index = self._current().index
+        index = self._current().rows
         rows = {key: i for i, key in enumerate(self.keys(X)) if key not in index}
         return X[list(rows.values())]
 

@@ -10,6 +10,7 @@ from uq_surrogates.inputs import quasi_uniform
 from uq_surrogates.laws import REACH
 from uq_surrogates.tables import Array, by_chunks
 
+THRESHOLD_CANDIDATES = 2**13  # at least, since few of them lie near the threshold
 SHORTLIST = 2048  # of the most promising candidates, and as many at random, from which the runs are picked
 EXPLORE_EVERY = 5  # such a run fills the largest gap, in case the model is wrong about where it is wrong
 SAME_POINT = 1e-9  # a candidate this near to a run is that run
@@ -62,7 +63,7 @@ def suggest(surface: Surface, X: Array, avoid: Array, n: int, threshold: Array |
         candidates = surface.inputs.draw(size, rng)
         locate = surface.inputs.cdf
     else:
-        candidates = around_threshold(surface, threshold, size, rng)[0]
+        candidates = around_threshold(surface, threshold, max(size, THRESHOLD_CANDIDATES), rng)[0]
         locate = surface.inputs.to_scores  # in which a tail keeps its length
     merit = by_chunks(merit_of, candidates, 4 * surface.width) + TINY
     shortlist = np.union1d(np.argsort(merit)[-SHORTLIST - n :], np.arange(min(SHORTLIST + n, len(merit))))

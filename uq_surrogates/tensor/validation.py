@@ -124,7 +124,7 @@ class Validation:
     def run_corners(self) -> None:
         """Run the corners, if the budget leaves room beside the least network."""
         low, high = np.transpose([marginal.ends() for marginal in self.marginals])
-        X = np.where(corner_design(self.d, self.rng.spawn(1)[0]), high, low)
+        X: Array = np.where(corner_design(self.d, self.rng.spawn(1)[0]), high, low)
         n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - self.d - 1) / 2)
         self.simulator.attempt(X[: max(int(n), 0)])
 
