@@ -135,6 +135,35 @@ def test_random_problems_beat_a_plane_and_error_tells_the_truth():
     assert np.mean(covered) > 0.92
 
 
+def test_a_noisy_plane_is_not_fitted_as_wiggles():
+    ratios = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        A = np.column_stack([rng.random((560, 10)), np.ones(560)])
+        y = A @ rng.normal(size=11) + 0.3 * rng.normal(size=560)
+        plane = A[60:] @ np.linalg.lstsq(A[:60], y[:60], rcond=None)[0]
+        ratios.append(error(GP().fit(A[:60, :10], y[:60]).predict(A[60:, :10]), y[60:]) / error(plane, y[60:]))
+    assert np.mean(ratios) < 1.1
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_one_extreme_run_sets_off_no_wild_swings(seed):
+    X = np.random.default_rng(seed).random((580, 3))
+    y = np.sin(3 * X[:80, 0]) + X[:80, 1] * X[:80, 2]
+    y[0] = 20
+    assert np.abs(GP().fit(X[:80], y).predict(X[80:])).max() < 60
+
+
+def test_error_bars_hold_five_standard_deviations_out():
+    def power_law(X):
+        return (10 + X[:, 0]) / (8 + X[:, 1]) ** 2 * np.sqrt(9 + X[:, 2])
+
+    far = np.random.default_rng(0).normal(size=(300, 3))
+    far *= 5 / np.linalg.norm(far, axis=1, keepdims=True)
+    designs = [stats.norm.ppf(points(18, 3, seed)) for seed in range(4)]
+    assert np.mean([coverage(GP().fit(X, power_law(X)).posterior(far), power_law(far)) for X in designs]) > 0.9
+
+
 def test_error_is_taken_under_the_laws_and_falls_with_suggested_runs():
     X = points(15) * [0.5, 1]
     gp = GP([(0, 1), (0, 1)]).fit(X, wave(X))

@@ -13,8 +13,7 @@ import numpy as np
 from uq_surrogates.tables import Array
 
 SLIGHTEST = 1e-7  # the formulas are 0/0 at a = 0, so this bend stands in for none
-NEAREST = 0.3  # outside [0, 1], the logarithm's argument may fall to this share of its least value inside
-FARTHEST = 0.5  # and the exponential may go on this far
+MAX_TURN = 4  # outside [0, 1] a slope changes by at most this factor; from there on, the curve is a straight line
 
 
 class Bent(NamedTuple):
@@ -30,7 +29,7 @@ def bend(u: Array, a: Any) -> Bent:
     """Short of its pole, the logarithm goes on as a straight line."""
     a = nonzero(a)
     c = np.expm1(a)
-    t = np.maximum(c * u, NEAREST * np.minimum(1, 1 + c) - 1)
+    t = np.maximum(c * u, np.minimum(1, 1 + c) / MAX_TURN - 1)
     return Bent((np.log1p(t) + (c * u - t) / (1 + t)) / a, c / a / (1 + t))
 
 
@@ -45,7 +44,8 @@ def unbend(v: Array, a: Any) -> Bent:
     """The inverse of bend. Far from [0, 1] it goes on as a straight line."""
     a = nonzero(a)
     c = np.expm1(a)
-    near = np.clip(v, -FARTHEST, 1 + FARTHEST)
+    margin = np.log(MAX_TURN) / np.abs(a)
+    near = np.clip(v, -margin, 1 + margin)
     rise = np.expm1(a * near)
     slope = a / c * (1 + rise)
     return Bent(rise / c + slope * (v - near), slope)

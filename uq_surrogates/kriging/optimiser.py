@@ -21,7 +21,7 @@ class Prior(NamedTuple):
 
 
 LOG_LENGTH = Prior(0.5, 1.7, 1, 16)  # counted from the log diagonal of the runs' box
-X_BEND = Prior(0, 0.6, 1, 8)
+X_BEND = Prior(0, 0.6, 1, 4.5)
 LOG_ROUGHNESS = Prior(0.5, 2, 1.5, 12)
 COUPLING = Prior(0, 3, 2, 30)
 BALANCE = Prior(0, 2, 2, 30)

@@ -29,7 +29,9 @@ LOG_RUNS = 300  # a trial on as many runs takes long enough to be reported
 FIRST_LOG_LENGTH = -1  # from the log diagonal of the runs' box
 FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
 RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
-RIPPLE_LOG_ROUGHNESS = -1
+PLANE_LOG_LENGTH = 1.5  # from the log diagonal: nearly a plane,
+PLANE_LOG_NOISE = -2  # with much noise, which a start with little would fit as wiggles
+SMOOTH = -1  # the log roughness of those two starts
 ADDITIVE_COUPLING = -4  # a logit: 2% product
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
 N_PROBES = 32  # pairs of runs at which interactions are measured
@@ -37,6 +39,7 @@ N_PROBES = 32  # pairs of runs at which interactions are measured
 # Leave-one-out errors, over the standard deviation:
 MAY_HIDE_RIPPLES = 0.01
 MAY_HIDE_TERMS = 0.05
+NO_SKILL = 0.9  # bends that predict no better have only cornered one extreme run, and swing wildly around it
 
 COMPLEXITY_WEIGHT = 0.6  # in the evidence; at Laplace's 1, errors on few runs were 8% larger
 TOLERATED = 1.2  # times the simpler model's leave-one-out error, which is itself uncertain
@@ -54,7 +57,8 @@ class Candidate(NamedTuple):
         The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. The error alone
         prefers many hyperparameters, which can fake it.
         """
-        return min(simpler.score - self.score, np.log(TOLERATED * simpler.error / self.error))
+        allowed = min(TOLERATED * simpler.error, NO_SKILL if self.estimate.bent else np.inf)
+        return min(simpler.score - self.score, np.log(allowed / self.error))
 
 
 def better(simpler: Candidate, rival: Candidate) -> Candidate:
@@ -81,8 +85,8 @@ def trial(sample: Sample, start: Estimate) -> Candidate:
     return Candidate(estimate, error, (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / n)
 
 
-def radial_start(d: int, log_length: float, log_roughness: float = 0) -> Estimate:
-    theta = np.r_[np.full(d, log_length), np.zeros(d), log_roughness, FIRST_LOG_NOISE, 0]
+def radial_start(d: int, log_length: float, log_roughness: float = 0, log_noise: float = FIRST_LOG_NOISE) -> Estimate:
+    theta = np.r_[np.full(d, log_length), np.zeros(d), log_roughness, log_noise, 0]
     return Estimate(Model(Radial(), theta, d), bent=False)
 
 
@@ -152,6 +156,9 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
     """The best radial model and the best on a tree, unless one is far behind. Each step starts from an earlier one."""
     d = sample.x.shape[1]
     straight = trial(sample, radial_start(d, log_diagonal(sample.x) + FIRST_LOG_LENGTH))
+    if straight.error > MAY_HIDE_TERMS:
+        plane = radial_start(d, log_diagonal(sample.x) + PLANE_LOG_LENGTH, SMOOTH, PLANE_LOG_NOISE)
+        straight = better(trial(sample, plane), straight)
     bent = trial(sample, straight.estimate._replace(bent=True))
     radial = better(straight, bent)
     if d == 1:
@@ -177,5 +184,5 @@ def choose(sample: Sample, seed: int) -> Estimate:
         candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in candidates]
     chosen = better(candidates[0], candidates[-1])
     if chosen.error > MAY_HIDE_RIPPLES:
-        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, RIPPLE_LOG_ROUGHNESS)))
+        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, SMOOTH)))
     return chosen.estimate
