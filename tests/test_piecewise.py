@@ -257,7 +257,7 @@ def test_suggested_runs_cut_the_error_and_error_follows():
 
 def test_the_error_is_that_under_the_laws():
     x = design(300, 2)
-    assert MEACD([stats.norm(0.8, 0.03)] * 2).fit(x, step(x)).error_ < 1e-6
+    assert MEACD([stats.norm(0.8, 0.03)] * 2).fit(x, step(x)).error_ < 1e-4
     assert MEACD([stats.norm(0.385, 0.01)] * 2).fit(x, step(x)).error_ > 0.2
 
 

@@ -11,9 +11,11 @@ from scipy import spatial
 
 from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.expansion import Expansion, expand, levels
+from uq_surrogates.piecewise.fronts import Model
+from uq_surrogates.tables import chunks
 
 STRAY = -8.0  # the log-density of a stray: four standard deviations of the whole output
-CHUNK = 16_384  # rows of a design matrix held at once
+PROBES = 16_384  # the most points between runs at which an element's variance is measured
 UNSEEN_SHARE = 0.1  # how much the variance between runs adds to an element's risk
 SPARE_VOTE = 0.05  # for an element that holds none of a run's neighbours
 ELEMENT_PRICE = 10  # in log-density: about what the terms of a border cost
@@ -43,7 +45,7 @@ def neighborhoods(x: Array, among: Indices, k: int) -> Indices:
 class Element(NamedTuple):
     """A local model, and how well it predicts each of the N runs when that run is left out."""
 
-    model: Expansion
+    model: Model
     rows: Mask  # (N,): the runs that it was fitted to
     error: Array  # (N,): squared, and summed over the outputs
     log_density: Array  # (N,): never below STRAY
@@ -69,23 +71,24 @@ class Observations:
         """The squared change in f from each run to each of its neighbours, (N, k)."""
         return np.column_stack([((self.f[column] - self.f) ** 2).sum(1) for column in self.near.T])
 
-    def element(self, rows: Mask, like: Expansion | None = None) -> Element:
-        """The element fitted to some rows."""
+    def element(self, rows: Mask, like: Model | None = None) -> Element:
+        """The element whose polynomial is fitted to some rows. It starts from `like`, if that is a polynomial."""
         key = rows.tobytes()
         if key not in self.fitted:
-            model = expand(self.x[rows], self.f[rows], self.degree, self.max_terms, like)
+            start = like if isinstance(like, Expansion) else None
+            model = expand(self.x[rows], self.f[rows], self.degree, self.max_terms, start)
             self.fitted[key] = self.assess(model, rows)
         return self.fitted[key]
 
-    def assess(self, model: Expansion, rows: Mask) -> Element:
+    def assess(self, model: Model, rows: Mask) -> Element:
         """Try a model on every run: on its own rows by leaving each out, and on the others directly."""
         error = np.empty(len(rows))
         variance = np.empty(len(rows))
         error[rows] = model.squares
         variance[rows] = model.noise * (1 / model.slack - 1)
         others = np.flatnonzero(~rows)
-        for start in range(0, len(others), CHUNK):
-            chunk = others[start : start + CHUNK]
+        for part in chunks(len(others), self.f.shape[1]):
+            chunk = others[part]
             mean, variance[chunk] = model.posterior(self.x[chunk])
             error[chunk] = ((mean - self.f[chunk]) ** 2).sum(1)
         variance += model.noise + self.tol / 10
@@ -95,7 +98,7 @@ class Observations:
     def risk(self, element: Element, own: Mask) -> float:
         """The summed error on some rows, plus a little of the variance between them, which on a grid no row shows."""
         halfway = (self.x[own] + self.x[self.near[own, -1]]) / 2
-        variance = element.model.posterior(halfway[:: len(halfway) // CHUNK + 1])[1]
+        variance = element.model.posterior(halfway[:: len(halfway) // PROBES + 1])[1]
         return element.error[own].sum() + UNSEEN_SHARE * len(halfway) * variance.sum() / max(len(variance), 1)
 
 

@@ -36,7 +36,7 @@ class Units(NamedTuple):
             least, most = np.transpose([law.support for law in self.inputs.laws])
             low = np.maximum(low, least)
             high = np.minimum(high, most)
-        return np.isclose(X, np.clip(X, low, high), rtol=SAME, atol=0).all(1)
+        return np.all(np.abs(X - np.clip(X, low, high)) <= SAME * np.abs(X), axis=1)
 
 
 def straighten(inputs: Inputs, X: Array) -> Array:
