@@ -30,7 +30,9 @@ RUNS_PER_SLOPE = 6  # a piece has this many runs, on average, for each term of a
 MIN_RUNS = 3  # of an element
 MIN_SHARE = 0.15  # of the error, for an element to be worth splitting
 MIN_GAIN = 0.9  # a split must cut the error to this share
-PATIENCE = 2  # splits that fail in a row
+PATIENCE = 2  # elements in a row that no cut improves
+ROUNDS_TO_MERGE = 3  # of moving runs after a cut, until its pieces are pure enough to merge ...
+ROUNDS_TO_SETTLE = 5  # ... and after that. A round that moves none costs nothing
 HARMLESS = 0.02  # the share by which a merger may raise the typical error
 STEEP = 0.8  # the quantile at which slopes are clipped: those taken across a jump are huge
 ROUNDING = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
@@ -125,43 +127,58 @@ def merge_elements(partition: Partition, most: int) -> Partition:
     return partition
 
 
-def search_partition(data: Observations, n_elements: Range, n_neighbors: Range | None) -> Partition:
-    """Split the element with the most error and let the pieces settle, while that pays."""
-    d = data.active.sum()
+def cuts(partition: Partition, e: int, f: Array, slopes: Array) -> Iterator[Partition]:
+    """Ways to split element e, the likeliest to succeed first."""
+    planes = partition.own[:, e].sum() / (partition.data.active.sum() + 1)  # how many its runs could fix
+    pieces = int(np.clip(planes / RUNS_PER_SLOPE, 2, FIRST_PIECES)) if len(partition) == 1 else 2
+    yield split(partition, e, pieces, f, slopes)
+    yield split(partition, e, 2, 0 * f, slopes)  # at a kink, the values only mislead
+    if planes > RUNS_PER_SLOPE:
+        yield split(partition, e, 2 if pieces > 2 else 4, f, slopes)
+
+
+def improve(partition: Partition, e: int, f: Array, slopes: Array, most: int) -> Partition | None:
+    """The first cut of element e that predicts better once its pieces have settled."""
+    for cut in cuts(partition, e, f, slopes):
+        trial = move_points(merge_elements(move_points(cut, ROUNDS_TO_MERGE), most), ROUNDS_TO_SETTLE)
+        logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
+        if trial.score() > partition.score() and trial.error.mean() < MIN_GAIN * partition.error.mean():
+            return trial
+    return None
+
+
+def search_partition(data: Observations, settings: Settings) -> Partition:
+    """Split the element with the most error, while that pays."""
+    least, most = settings.n_elements
     best = Partition.whole(data)
-    f, slopes = features(data, n_neighbors)
+    f, slopes = features(data, settings.n_neighbors)
     failed: list[int] = []
     while len(failed) < PATIENCE and best.error.mean() > best.negligible_error():
-        size = best.own.sum(0)
         share = best.error @ best.own / best.error.sum()
-        share[size < 2 * MIN_RUNS] = 0
+        share[best.own.sum(0) < 2 * MIN_RUNS] = 0
         share[failed] = 0
         e = int(share.argmax())
         if share[e] < MIN_SHARE:
             break
-        affordable = size[e] // (RUNS_PER_SLOPE * (d + 1))
-        pieces = int(np.clip(affordable, 2, FIRST_PIECES)) if len(best) == 1 else 2
-        trial = move_points(split(best, e, pieces, f, slopes), rounds=3)
-        trial = move_points(merge_elements(trial, n_elements[1]), rounds=2)
-        logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
-        if trial.score() > best.score() and trial.error.mean() < MIN_GAIN * best.error.mean():
-            best = trial
-            failed = []
-        else:
+        better = improve(best, e, f, slopes, most)
+        if better is None:
             failed.append(e)
-    while len(best) < n_elements[0]:
+        else:
+            best = better
+            failed = []
+    while len(best) < least:
         best = split(best, int(best.own.sum(0).argmax()), 2, f, slopes)
     return best
 
 
-def search_rows(data: Observations, rows: Indices, n_elements: Range, n_neighbors: Range | None) -> Partition:
+def search_rows(data: Observations, rows: Indices, settings: Settings) -> Partition:
     """Search for a partition of some rows with short expansions, then let it label the other rows."""
     N, d = data.x.shape
     x = data.x[rows]
     near = data.near if len(x) == N else neighborhoods(x[:, data.active], np.arange(len(x)), data.near.shape[1])
     max_terms = min(SEARCH_TERMS_PER_INPUT * d, SEARCH_TERMS)
     few = Observations(x, data.f[rows], near, data.degree, data.tol, max_terms, data.active)
-    found = search_partition(few, n_elements, n_neighbors)
+    found = search_partition(few, settings)
     elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
     labels = np.zeros(N, np.intp)
     labels[rows] = found.labels  # these rows are everyone's neighbours, so they can vote on the rest
@@ -204,8 +221,8 @@ def find_elements(whole: Partition, settings: Settings) -> Partition:
     if least == 1 and (most == 1 or whole.error.mean() <= settings.tol):
         return whole
     rows = searched_rows(len(data.x), settings.seed)
-    found = search_rows(data, rows, settings.n_elements, settings.n_neighbors)
+    found = search_rows(data, rows, settings)
     if len(rows) < len(data.x):
         misfits = np.argsort(found.errors.min(1))[-MISFITS:]
-        found = search_rows(data, np.union1d(rows, misfits), settings.n_elements, settings.n_neighbors)
+        found = search_rows(data, np.union1d(rows, misfits), settings)
     return overlap(found) if len(found) > 1 else whole
