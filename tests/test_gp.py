@@ -307,6 +307,15 @@ def test_a_refit_from_an_earlier_one_is_cheap_and_as_good(monkeypatch):
     assert warm.left_out.std() < 2 * cold.left_out.std()
 
 
+def test_a_refit_drops_the_outputs_bend_once_runs_are_averaged():
+    x = points(30)
+    y = CASES["power law"][0](x)[:, None]
+    earlier = Emulator(x, y)
+    assert earlier.parts[0].fit.process.model.y_bend > 1
+    later = Emulator(np.vstack([x, x]), np.vstack([y - 1, y + 1]), start=earlier)
+    assert later.parts[0].fit.process.model.y_bend == 0
+
+
 # Data as users hold them
 
 

@@ -63,7 +63,7 @@ class Emulator:
         self.varied = varies(table.X)  # the processes see only these inputs
         self.x_low = table.X.min(axis=0)
         self.x_unit = np.maximum(np.ptp(table.X, axis=0), 0 if x_units is None else x_units)[self.varied]
-        deviation = np.sqrt(table.scatter.max(axis=0))
+        deviation = np.sqrt(table.scatter.max(axis=0))  # replicates may vary where their means do not
         self.constant = ~varies(np.vstack([table.Y, table.Y + deviation]))
         self.y_low = table.Y.min(axis=0)
         self.y_unit = np.where(self.constant, own_size(table.Y), np.ptp(table.Y, axis=0) + deviation)

@@ -27,6 +27,7 @@ DOUBT = 0.5  # as much again for the error bars, since the factor itself is unce
 MAX_COMPLEXITY = 1.5  # per run; more comes from finding an exact formula
 LEVEL = 0.975  # the quantile at which Student's law is matched
 REACH = 2  # standard deviations at which a bent interval is measured
+N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
 LOCAL_SHARE = 0.85  # of a variance is set by the misses nearby; the rest allows for trouble that no run has met
 
 
@@ -125,15 +126,17 @@ class Fit:
         self.left_out = optimism * residuals_of_y(self.process.model, sample.y, residuals)[given_order]
         self.misses = misses[given_order]
 
+        # For local_variance: each run's squared miss beside the mean, and the variogram at which "nearby" ends.
         squares = misses[:n] ** 2 + TINY
         self._trouble = 1 - LOCAL_SHARE + LOCAL_SHARE * squares / squares.mean(axis=0)
         z = self.process.z[:, :n]
-        self._nearby = np.median(np.partition(self.process.model.variogram(z, z), 2)[:, 2]) + TINY
+        nearest = np.sort(self.process.model.variogram(z, z))[:, : 1 + N_NEARBY]
+        self._nearby = np.median(nearest[:, -1]) + TINY
 
     def local_variance(self, g: Array) -> Array:
         """How the variance at some points compares with the usual, (a, m), given their variogram to the runs.
 
-        It is a mean of the runs' squared misses, in which those beyond about the second nearest count for little.
+        It is a mean of the runs' squared misses, in which only those nearby count for much.
         """
         closeness = self._nearby / (g[:, : len(self._trouble)] + self._nearby)
         weights = closeness * closeness * closeness + TINY

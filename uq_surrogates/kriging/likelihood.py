@@ -59,7 +59,8 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
     log_determinant = 2 * np.log(factor.L.diagonal()).sum() - np.log(n * factor.scale) + repeats * np.log(factor.noise)
     value = freedom * (np.log(q) / 2 - np.log(df_dy).mean()) + log_determinant / 2
 
-    # For each hyperparameter: the derivative of the log determinant, and dK P f.
+    # For each hyperparameter: the derivative of the log determinant, and the `pushes` dK P f. K moves against the
+    # variogram, and its nugget grows with the variogram's mean. The bend of y moves f instead.
     alpha = factor.weigh(white)
     P = factor.precision()
     dz_da = by_amount(sample.x, model.x_bends).T / np.exp(model.log_lengths)[:, None]
@@ -78,7 +79,7 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
     direction = residuals / np.sqrt(q)
     along = product(direction[None], changes)[0]
     gradient = (by_determinant - freedom * along) / 2
-    a = nonzero(model.y_bend)
+    a = nonzero(model.y_bend)  # log bend'(y) = log((exp(a) - 1) / a) - a f
     gradient[-1] += freedom * (np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a))
     changes -= direction[:, None] * along
     return Loss(value, gradient, freedom / 2 * product(changes.T, changes))

@@ -20,10 +20,11 @@ class Prior(NamedTuple):
     reach: float  # the most that it may lie from the centre, against overflow
 
 
+# The widths were set on test functions, whose errors hang on them only loosely.
 LOG_LENGTH = Prior(0.5, 1.7, 1, 16)  # counted from the log diagonal of the runs' box
-X_BEND = Prior(0, 0.6, 1, 4.5)
-LOG_ROUGHNESS = Prior(0.5, 2, 1.5, 12)
-COUPLING = Prior(0, 3, 2, 30)
+X_BEND = Prior(0, 0.6, 1, 4.5)  # a stronger one would isolate single runs
+LOG_ROUGHNESS = Prior(0, 2, 1.5, 12)
+COUPLING = Prior(0, 3, 2, 30)  # wide, since exact sums and products are common
 BALANCE = Prior(0, 2, 2, 30)
 LOG_NOISE = Prior(-17, 1e3, 4.5, 23)  # flat, but for the lean
 Y_BEND = Prior(0, 1, 1, 8)
@@ -41,7 +42,7 @@ MAX_STRIDES = 1.5  # in one step
 RIDGE = 0.01  # keeps the Hessian invertible where nothing is known
 GOOD_STEP = 0.7  # of the promised gain: the damping falls
 POOR_STEP = 0.25  # and it rises
-DAMPING_FACTOR = 4
+DAMPING_FACTOR = 4  # by this
 MIN_DAMPING = 0.3  # after a poor step
 
 
@@ -124,16 +125,18 @@ def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     take nearly twice as many evaluations.
     """
     objective = Objective(sample, estimate)
-    theta = estimate.model.theta
+    theta = estimate.model.theta.copy()
+    theta[-1] *= objective.free[-1]  # a bend of y found on fewer runs may no longer be allowed
     loss = objective(theta)
     curvature = loss.hessian
     damping = 1.0
-    for steps in range(MAX_STEPS):
+    gain = np.inf
+    for _ in range(MAX_STEPS):
         step = -lapack.dgesv(curvature + np.diag(damping / objective.stride**2), loss.gradient)[2]
         step /= max(1, np.abs(step / objective.stride).max() / MAX_STRIDES)
         step = objective.bounded(theta + step) - theta
         promised = -loss.gradient @ step - np.einsum("i,ij,j", step, curvature, step) / 2
-        if steps > 0 and promised < MIN_GAIN * len(sample.x):
+        if max(promised, gain / 2) < MIN_GAIN * len(sample.x):  # a step that gained much is followed up
             break
         trial = objective(theta + step)
         gain = loss.value - trial.value
