@@ -32,13 +32,13 @@ def nearest(x: Array, rows: Indices, among: Mask) -> Indices:
     return np.flatnonzero(among)[KDTree(x[among]).query(x[rows], NEIGHBOURS + 1)[1]]
 
 
-def lone_misses(x: Array, Y: Array, degree: int) -> Indices:
-    """The rows that a polynomial misses by far more than their neighbours, even when it is fitted without them."""
+def lone_misses(x: Array, Y: Array, degree: int, most: int) -> Indices:
+    """At most so many rows that a polynomial misses by far more than their neighbours, if fitted without them."""
     N, d = x.shape
     f = leading_components(standardise(Y)[0], FEW)
     model = expand(x, f, degree, TERMS + d)
     misses = np.sqrt(model.squares * model.slack)  # in units that are alike for every run
-    suspects = np.argsort(-misses, kind="stable")[: min(int(MAX_SHARE * N), N - MIN_RUNS)]
+    suspects = np.argsort(-misses, kind="stable")[:most]
     suspects = suspects[misses[suspects] > max(SUSPECT * np.median(misses), LEAST_MISS)]
     around = np.median(misses[nearest(x, suspects, np.ones(N, bool))], axis=1)
     suspects = suspects[misses[suspects] > SUSPECT * around]
@@ -51,7 +51,7 @@ def lone_misses(x: Array, Y: Array, degree: int) -> Indices:
     squares[others] = model.squares
     variance = by_chunks(lambda points: model.posterior(points)[1], x[suspects])
     expected = np.maximum(squares[nearest(x, suspects, others)].mean(1), variance + model.noise)
-    missed = ((by_chunks(model, x[suspects]) - f[suspects]) ** 2).sum(1)
+    missed = ((by_chunks(model.__call__, x[suspects]) - f[suspects]) ** 2).sum(1)
     return suspects[missed > GUILTY**2 * expected]
 
 
@@ -63,13 +63,15 @@ def lie_together(x: Array, rows: Indices) -> bool:
     return fit_border(x, np.isin(np.arange(len(x)), rows)).evidence > at_random
 
 
-def find_outliers(x: Array, Y: Array, degree: int) -> Mask:
+def find_outliers(x: Array, Y: Array, degree: int, least_kept: int) -> Mask:
+    """Which of the runs, x (N, d) and Y (N, m), are outliers."""
     outliers = np.zeros(len(x), bool)
+    least_kept = max(least_kept, MIN_RUNS, math.ceil((1 - MAX_SHARE) * len(x)))
     for _ in range(ROUNDS):
         kept = np.flatnonzero(~outliers)
-        if len(kept) <= max(MIN_RUNS, math.ceil((1 - MAX_SHARE) * len(x))):
+        if len(kept) <= least_kept:
             break
-        lone = lone_misses(x[kept], Y[kept], degree)
+        lone = lone_misses(x[kept], Y[kept], degree, len(kept) - least_kept)
         if not len(lone) or lie_together(x[kept], lone):
             break
         outliers[kept[lone]] = True

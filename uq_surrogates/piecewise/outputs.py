@@ -42,7 +42,7 @@ def standardise(Y: Array) -> tuple[Array, Array, Array]:
 def principal_axes(z: Array) -> Array:
     """Orthonormal rows that span those of z, the widest first."""
     _, sizes, axes = linalg.svd(z, full_matrices=False)
-    return axes[sizes**2 > ROUNDING * len(z)]
+    return axes[: max(np.count_nonzero(sizes**2 > ROUNDING * len(z)), 1)]
 
 
 def leading_components(f: Array, most: int) -> Array:

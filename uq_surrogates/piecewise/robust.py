@@ -21,7 +21,6 @@ from uq_surrogates.repeats import Table
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
 OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
-OUTLIER_STD = 3  # the most for a future outlier, in those of y: more would outweigh the borders in `suggest`
 ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
 CROWDED = 0.25  # ... the fewer give under this share of the left-out error
 
@@ -89,9 +88,9 @@ class RobustFit(NamedTuple):
         if not self.astray:
             return weights, means, stds
         weights = np.vstack([(1 - self.astray) * weights, np.full(len(x), self.astray)])
-        miss = np.minimum(np.sqrt((self.misses**2).mean(0)), OUTLIER_STD * self.outputs.scale)
-        wide = np.broadcast_to(miss, stds[:1].shape)
-        return weights, np.vstack([means, self(x)[None]]), np.vstack([stds, wide])
+        means = np.vstack([means, self(x)[None] - self.misses.mean(0)])
+        stds = np.vstack([stds, np.broadcast_to(self.misses.std(0), stds[:1].shape)])
+        return weights, means, stds
 
     def confidence(self, x: Array) -> Array:
         """The probability that each prediction is within the margin of a new run, (n,)."""
@@ -146,7 +145,7 @@ def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, lis
 
 def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
     """The model in one choice of units."""
-    kept = ~find_outliers(x, Y, settings.degree[1])
+    kept = ~find_outliers(x, Y, settings.degree[1], settings.n_elements[0])
     outputs = group_outputs(Y[kept])
     shared, parts, sizes = fit_groups(x[kept], outputs, settings)
     labels = np.empty(len(x), np.intp)
