@@ -1,8 +1,11 @@
 """A small network, and the measures that the tests of NestedGP share."""
 
+import copy
+import functools
+
 import numpy as np
 
-from nested_gp import Code
+from nested_gp import Code, NestedGP
 
 TIMES = np.linspace(0, 1, 40)
 INPUTS = {"a": (0, 1), "b": (0, 1)}
@@ -38,3 +41,14 @@ def without_functions(codes):
 
 TEST = points(500, seed=99)
 TRUTH = run(CODES, TEST)["join"]
+
+
+@functools.cache
+def first_model():
+    model = NestedGP(INPUTS, CODES)
+    return model.fit(model.sample(14))
+
+
+def fresh_model():
+    """The network fitted to 14 runs, which a test may change."""
+    return copy.deepcopy(first_model())

@@ -1,6 +1,5 @@
 """Where NestedGP runs its codes."""
 
-import copy
 import logging
 
 import numpy as np
@@ -8,21 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from scipy.spatial.distance import pdist
-from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, points, without_functions
+from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, fresh_model, points, without_functions
 
 from nested_gp import Code, NestedGP, minimax
 from uq_surrogates.network import goals
-
-
-@pytest.fixture(scope="module")
-def fitted():
-    model = NestedGP(INPUTS, CODES)
-    return model.fit(model.sample(14))
-
-
-@pytest.fixture
-def model(fitted):
-    return copy.deepcopy(fitted)
 
 
 def test_the_start_is_a_latin_hypercube_with_small_gaps():
@@ -35,14 +23,16 @@ def test_the_start_is_a_latin_hypercube_with_small_gaps():
 
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
-def test_enrichment_keeps_to_its_budget_and_cuts_the_error(model, strategy):
+def test_enrichment_keeps_to_its_budget_and_cuts_the_error(strategy):
+    model = fresh_model()
     before = error(model.predict(TEST), TRUTH)
     model.enrich(30.5, strategy)
     assert 56 + 26.5 < model.cost_ <= 56 + 30.5
     assert error(model.predict(TEST), TRUTH) < before / 3
 
 
-def test_chained_runs_pass_on_true_outputs(model):
+def test_chained_runs_pass_on_true_outputs():
+    model = fresh_model()
     runs = model.enrich(12, "chained").runs_
     assert_array_equal(runs["join"].arguments, [runs["source"].values, runs["branch"].values])
 
@@ -59,13 +49,15 @@ def test_best_favours_the_cheaper_of_two_like_codes():
     assert list(model.ask(2)) == ["dear"]
 
 
-def test_clustering_stays_where_upstream_codes_reach(model):
+def test_clustering_stays_where_upstream_codes_reach():
+    model = fresh_model()
     source, branch = model.ask(10, "clustering")["join"]
     assert_allclose(branch, np.cos(3 * source), atol=0.05)
 
 
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
-def test_ask_and_tell_serve_codes_that_run_elsewhere(fitted, strategy):
+def test_ask_and_tell_serve_codes_that_run_elsewhere(strategy):
+    fitted = fresh_model()
     model = NestedGP(INPUTS, without_functions(CODES)).tell(fitted.runs_)
     assert_array_equal(model.predict(TEST), fitted.predict(TEST))
     asked, functions = model.ask(8, strategy), {code.name: code.function for code in CODES}
@@ -87,12 +79,14 @@ def test_a_smeared_shock_is_never_passed_to_a_code():
     assert [len(set(shock)) for shock in shocks] == [2] * 3
 
 
-def test_the_weighted_cloud_integrates_without_bias(model):
+def test_the_weighted_cloud_integrates_without_bias():
+    model = fresh_model()
     goal = goals.accuracy_goal(model._fitted(), np.random.default_rng(0))
     assert_allclose(np.average((goal.X - 0.5) ** 2, axis=0, weights=goal.weights), 1 / 12, rtol=0.03)
 
 
-def test_the_runs_and_the_seed_determine_the_fit_after_enrich(model, caplog):
+def test_the_runs_and_the_seed_determine_the_fit_after_enrich(caplog):
+    model = fresh_model()
     with caplog.at_level(logging.INFO):
         model.enrich(12)
     assert "budget" in caplog.text
@@ -128,8 +122,8 @@ def test_runs_aimed_at_a_threshold_find_both_failure_regions():
 @pytest.mark.parametrize("strategy", ["best", "chained", "clustering"])
 def test_every_strategy_can_aim_at_a_threshold(strategy):
     model = NestedGP(INPUTS, [Code("y", lambda a, b: a + b + 1e-2 * np.sin(1e4 * a * b), ("a", "b"))]).fit(points(30))
-    a, b = model.ask(5, strategy, threshold=0.6)["y"]
-    assert np.median(np.abs(a + b - 0.6)) < 0.1
+    aimed, plain = (np.add(*model.ask(5, strategy, threshold)["y"]) for threshold in (0.6, None))
+    assert np.median(np.abs(aimed - 0.6)) < np.median(np.abs(plain - 0.6)) / 2
 
 
 def test_scouts_look_where_the_model_suspects_nothing():

@@ -1,28 +1,17 @@
 """How NestedGP keeps runs, and what happens when things go wrong."""
 
-import copy
 import pickle
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, points, run, without_functions
+from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, fresh_model, points, run, without_functions
 
 from nested_gp import Code, NestedGP
 
 
-@pytest.fixture(scope="module")
-def fitted():
-    model = NestedGP(INPUTS, CODES)
-    return model.fit(model.sample(14))
-
-
-@pytest.fixture
-def model(fitted):
-    return copy.deepcopy(fitted)
-
-
-def test_runs_may_be_told_one_code_at_a_time_and_count_once(fitted):
+def test_runs_may_be_told_one_code_at_a_time_and_count_once():
+    fitted = fresh_model()
     model = NestedGP(INPUTS, CODES).tell({"join": (([], []), [])})
     for name, runs in fitted.runs_.items():
         with pytest.raises(ValueError, match="not fitted"):
@@ -31,7 +20,8 @@ def test_runs_may_be_told_one_code_at_a_time_and_count_once(fitted):
     assert model.tell(fitted.runs_).cost_ == fitted.cost_
 
 
-def test_a_pickle_predicts_without_the_codes_and_resumes_with_them(model):
+def test_a_pickle_predicts_without_the_codes_and_resumes_with_them():
+    model = fresh_model()
     loaded = pickle.loads(pickle.dumps(model))
     assert_array_equal(loaded.posterior(TEST), model.posterior(TEST))
     with pytest.raises(ValueError, match="have no function"):
@@ -58,7 +48,9 @@ def test_no_code_is_called_twice_at_a_point_or_can_spoil_the_runs():
 @pytest.mark.parametrize(
     ("trouble", "raised"), [(OSError("disk full"), RuntimeError), (KeyboardInterrupt(), KeyboardInterrupt)]
 )
-def test_work_resumes_after_a_crash_or_an_interrupt(fitted, trouble, raised):
+def test_work_resumes_after_a_crash_or_an_interrupt(trouble, raised):
+    fitted = fresh_model()
+
     def broken(source):
         raise trouble
 
@@ -70,7 +62,8 @@ def test_work_resumes_after_a_crash_or_an_interrupt(fitted, trouble, raised):
     assert_array_equal(model.fit(model.sample(14)).predict(TEST), fitted.predict(TEST))
 
 
-def test_tell_keeps_the_good_rows_of_a_batch_with_failures(model):
+def test_tell_keeps_the_good_rows_of_a_batch_with_failures():
+    model = fresh_model()
     with pytest.raises(ValueError, match="gave NaN or inf in 2 runs"):
         model.tell({"branch": (([0.1, 0.2, 0.3],), [None, np.cos(0.6), np.inf])})
     assert model.cost_ == 57
@@ -99,7 +92,8 @@ def test_a_mended_code_can_be_tried_again():
     assert model.fit(points(5)).cost_ == 20
 
 
-def test_new_codes_may_change_the_costs_but_not_the_wiring(model):
+def test_new_codes_may_change_the_costs_but_not_the_wiring():
+    model = fresh_model()
     model.codes = [code._replace(cost=100) for code in CODES]
     assert model.enrich(99).cost_ == 42 * 100
     with pytest.raises(ValueError, match="keep the wiring"):
@@ -206,7 +200,8 @@ def test_bad_wiring_is_refused(codes, message):
         (lambda model: model.ask(1, threshold=[1, 2]), "threshold has shape"),
     ],
 )
-def test_bad_calls_are_refused_and_change_nothing(model, work, message):
+def test_bad_calls_are_refused_and_change_nothing(work, message):
+    model = fresh_model()
     with pytest.raises(ValueError, match=message):
         work(model)
     assert model.cost_ == 56

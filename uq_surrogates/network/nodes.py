@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nested_gp import Code, GaussianProcess
+from uq_surrogates.answers.surface import TINY
 from uq_surrogates.kriging.emulator import MAX_FEATURES, MAX_VECTOR, MIN_RUNS, Emulator, own_size
 from uq_surrogates.network.curves import WIDE, Affine, View, ranges, skeleton
 from uq_surrogates.network.logbook import evaluate, finite_rows, split
@@ -14,7 +15,7 @@ from uq_surrogates.repeats import average
 from uq_surrogates.runs import Shape
 from uq_surrogates.tables import Array, Indices
 
-STEP = 2.0  # standard deviations by which a formula's arguments are moved: the reach of a 95% interval
+STEP = 1.9599  # standard deviations by which a formula's arguments are moved: the reach of a 95% interval
 
 
 class FewRuns(GaussianProcess):
@@ -31,7 +32,6 @@ class FewRuns(GaussianProcess):
         self.root = np.maximum(np.ptp(Y, axis=0), own_size(Y))[:, None]
         self.scatter = np.sqrt(table.scatter.sum(axis=0) / len(Y))
         self.left_out = Y - table.Y[::-1][table.inverse]
-        self.caution = np.ones(Y.shape[1])
 
     def condition(self, log_lengths: Array) -> float:
         self.ranges = self.units
@@ -64,7 +64,7 @@ class Emulated:
         self.shapes = shapes
         self.provisional = start is not None
         self.columns, self.lift = skeleton(Y) if Y.shape[1] > WIDE else (np.arange(Y.shape[1]), None)
-        self.margin = np.ones(len(self.columns))
+        self.cautious = True
 
         # One unit for a whole curve keeps its flat tails flat, but drowns a part of it that is in smaller units.
         reads_a_curve = any(shape > (MAX_VECTOR,) for shape in shapes)
@@ -98,12 +98,12 @@ class Emulated:
         return self._lifted(self._where_finite(self.emulator.jacobian, X) @ (self.features.matrix.T @ directions))
 
     def errors(self, X: Array) -> Array:
-        return self._lifted(self._where_finite(self.emulator.errors, X) / self.margin[:, None])
+        return self._lifted(self._where_finite(self._errors, X))
 
     def frank(self) -> "Emulated":
         """The same node with errors of the size to expect, without the margin that makes intervals hold."""
         node = copy.copy(self)
-        node.margin = self.emulator.caution
+        node.cautious = False
         return node
 
     def narrowed(self, result: bool, lifts: Sequence[Affine | None] | None = None) -> "Emulated":
@@ -114,6 +114,13 @@ class Emulated:
         if lifts and any(lifts):
             node.features = self.view.after(lifts).joined()
         return node
+
+    def _errors(self, features: Array) -> Array:
+        errors = self.emulator.errors(features)
+        if self.cautious or isinstance(self.emulator, FewRuns):
+            return errors
+        expected = self.emulator.posterior(features, cautious=False).std
+        return errors * (expected / (np.linalg.norm(errors, axis=2) + TINY))[:, :, None]
 
     def _lifted(self, changes: Array) -> Array:
         return self.lift.matrix.T @ changes if self.lift else changes
