@@ -23,8 +23,8 @@ TELLING = 0.7  # crowded runs whose misses are this large beside the others' hav
 
 # Hyperparameters that have seen every run make leave-one-out errors too small, the more so the more they have learnt.
 OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
-DOUBT = 0.5  # as much again for the error bars, since the factor itself is uncertain
-MAX_COMPLEXITY = 1.5  # per run; more comes from finding an exact formula
+DOUBT = 0.4  # and this much more for the error bars, since the factor itself is uncertain
+MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
 LEVEL = 0.975  # the quantile at which Student's law is matched
 REACH = 2  # standard deviations at which a bent interval is measured
 N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
