@@ -64,7 +64,7 @@ def wavy(x):
     [
         (step, 2, 300, 2, 0.15),
         (wavy, 2, 300, 2, 0.25),
-        (kink, 2, 300, 2, 5e-3),
+        (kink, 2, 300, 2, 1e-5),
         (lambda x: (3.3 * x[:, 0] + x[:, 1]) % 1, 2, 500, 5, 0.5),
         (lambda x: np.sin(3 * x[:, 0] + x[:, 1]) * np.exp(x[:, 1] * x[:, 2]), 3, 300, 1, 1e-4),
     ],
@@ -135,10 +135,30 @@ def test_outliers_are_named_and_bend_nothing(values):
     assert model.error_ > 0.1  # they may be real
 
 
-def test_an_outlier_hides_no_jump():
+@pytest.mark.parametrize("value", [-9999, 1.2])
+def test_an_outlier_hides_no_jump_and_no_jump_hides_it(value):
     x = design(300, 2)
-    model = MEACD().fit(x, np.where(np.arange(300) == 17, -9999, wavy(x)))
-    assert (model.n_elements_, model.strays_.tolist()) == (2, [17])
+    row = np.argmin(np.hypot(*(x - [0.3, 0.2]).T))
+    model = MEACD().fit(x, np.where(np.arange(300) == row, value, wavy(x)))
+    assert (model.n_elements_, model.strays_.tolist()) == (2, [row])
+
+
+def test_one_run_beyond_a_threshold_leaves_its_probability_in_doubt():
+    x = design(100, 2)
+    _, high = MEACD().fit(x, np.arange(100) == 34).probability(above=0.5).confidence_interval()
+    assert high.value > 0.01
+
+
+def test_a_narrow_peak_is_no_outlier():
+    def peak(x):
+        return 0.1 * np.sin(30 * x[:, 0]) - x[:, 0] + np.exp(-((50 * (x[:, 0] - 0.65)) ** 2))
+
+    x = random(100, 1, seed=2)
+    assert error(MEACD().fit(x, peak(x)), peak, 1) < 0.15
+
+
+def test_a_wide_constant_table_is_that_constant():
+    assert_array_equal(MEACD().fit(design(20, 2), np.ones((20, 30))).predict(random(5, 2)), 1)
 
 
 def test_odd_runs_that_lie_together_are_an_element():
@@ -185,7 +205,7 @@ def test_outputs_with_different_borders_are_each_resolved():
         return np.c_[wavy(x), kink(x), np.tanh(30 * (x[:, 0] - 0.7))]
 
     model = pickle.loads(pickle.dumps(fit(three, 300)))
-    assert (error(model, three) < [0.25, 5e-3, 1e-3]).all()
+    assert (error(model, three) < [0.25, 1e-5, 1e-3]).all()
     assert 1 / 3 < model.error_ / (error(model, three)[0] / np.sqrt(3)) < 3
 
 

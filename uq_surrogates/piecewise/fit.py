@@ -78,9 +78,14 @@ class Fit(NamedTuple):
 
 
 def routed_errors(partition: Partition, routing: Array) -> Array:
-    """Each run's left-out error under a routing. A model that strays from its element stays in the range of f."""
-    widest = (np.ptp(partition.data.f, axis=0) ** 2).sum()
-    return (routing * np.minimum(partition.errors, widest)).sum(1)
+    """Each run's left-out error under a routing. Beyond its own runs a model is held back, as in a prediction."""
+    data = partition.data
+    errors = np.minimum(partition.errors, (np.ptp(data.f, axis=0) ** 2).sum())
+    for e, element in enumerate(partition.elements):
+        rows = ~element.rows & (routing[:, e] > UNLIKELY)
+        if rows.any():
+            errors[rows, e] = ((by_chunks(element.model.__call__, data.x[rows]) - data.f[rows]) ** 2).sum(1)
+    return (routing * errors).sum(1)
 
 
 def output_shares(model: Model, x: Array, f: Array) -> Array:

@@ -19,6 +19,8 @@ from uq_surrogates.tables import by_chunks
 BEARABLE = 20  # typical errors: a run suits a neighbouring element whose model misses it by no more
 BAND_SHARE = 0.1  # of a border's runs, the nearest, which a crease must sort rightly ...
 BAND_RUNS = 12  # ... and at least this many
+REACH = 0.8  # its band holds this share of the runs that it goes on to sort rightly
+DOUBT = 1e-6  # the least chance that a fitted border is wrong, so that models which are sure can overrule it
 NEVER = 1e-12  # the least chance of winning a duel
 DECISIVE = 3  # the power of the left-out probabilities that stands for taking the likeliest element
 
@@ -43,7 +45,10 @@ class Crease(NamedTuple):
     def probability(self, x: Array) -> Array:
         chance = self.border.probability(x)
         band = self.band(x)
-        chance[band] = self.crossing(x[band])
+        by_models = self.crossing(x[band])
+        by_border = np.clip(chance[band], DOUBT, 1 - DOUBT)
+        both = by_models * by_border
+        chance[band] = both / (both + (1 - by_models) * (1 - by_border))
         return chance
 
     def crossing(self, x: Array) -> Array:
@@ -54,16 +59,19 @@ class Crease(NamedTuple):
 
 
 def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Model, Model]) -> Crease | None:
-    """The crease, if the models' difference sorts all the runs that lie nearest to the border."""
+    """The crease, if the models' difference sorts the runs nearest to the border. It reaches as far as that lasts."""
     distance = np.abs(border.faces(x).min(0))
-    band = np.argsort(distance)[: max(int(BAND_SHARE * len(x)), BAND_RUNS)]
-    if labels[band].all() or not labels[band].any():
+    order = np.argsort(distance)
+    nearest = order[: max(int(BAND_SHARE * len(x)), BAND_RUNS)]
+    if labels[nearest].all() or not labels[nearest].any():
         return None
-    gaps = np.where(labels[band], 1, -1)[:, None] * (models[0](x[band]) - models[1](x[band]))
-    direction = gaps.mean(0)
-    if (gaps @ direction <= 0).any():
+    gaps = np.where(labels, 1, -1)[:, None] * by_chunks(lambda points: models[0](points) - models[1](points), x)
+    direction = gaps[nearest].mean(0)
+    right = np.logical_and.accumulate(gaps[order] @ direction > 0).sum()
+    if right < len(nearest):
         return None
-    return Crease(border, distance[band[-1]], models, direction / np.linalg.norm(direction))
+    last = order[max(int(REACH * right), len(nearest)) - 1]
+    return Crease(border, distance[last], models, direction / np.linalg.norm(direction))
 
 
 class Gate(NamedTuple):

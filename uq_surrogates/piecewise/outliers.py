@@ -14,6 +14,7 @@ from meacd import Array, Indices, Mask
 from uq_surrogates.piecewise.borders import fit_border
 from uq_surrogates.piecewise.expansion import expand
 from uq_surrogates.piecewise.outputs import FEW, leading_components, standardise
+from uq_surrogates.piecewise.partition import STRAY, Partition
 from uq_surrogates.tables import by_chunks
 
 TERMS = 60  # of the polynomial that runs are held against
@@ -76,3 +77,13 @@ def find_outliers(x: Array, Y: Array, degree: int, least_kept: int) -> Mask:
             break
         outliers[kept[lone]] = True
     return outliers
+
+
+def lone_strays(found: Partition) -> Mask:
+    """The outliers that a jump hid from one polynomial: strays inside an element that explains their neighbours."""
+    near = found.data.near
+    inside = (found.labels[near[:, :NEIGHBOURS]] == found.labels[:, None]).all(1)
+    expected = np.maximum(found.error[near].max(1), found.typical_error())
+    stray = (found.log_density == STRAY).all(1)
+    lone = stray & inside & (found.error > np.maximum(GUILTY**2 * expected, LEAST_MISS**2))
+    return lone & (len(found) > 1 and not lie_together(found.data.x, np.flatnonzero(lone)))

@@ -12,7 +12,7 @@ from uq_surrogates.coverage import new_points
 from uq_surrogates.inputs import Inputs
 from uq_surrogates.piecewise.error import expected_error
 from uq_surrogates.piecewise.fit import Fit, assemble, refit
-from uq_surrogates.piecewise.outliers import LEAST_MISS, find_outliers
+from uq_surrogates.piecewise.outliers import LEAST_MISS, find_outliers, lone_strays
 from uq_surrogates.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
 from uq_surrogates.piecewise.partition import Partition
 from uq_surrogates.piecewise.search import Settings, find_elements, observe
@@ -106,10 +106,9 @@ class RobustFit(NamedTuple):
         return self._replace(shared=self.shared._replace(gate=classifier), parts=parts)
 
 
-def best_fit(whole: Partition, settings: Settings) -> Fit:
-    """One partition, with its gate and polynomials, for all the outputs that `whole` was fitted to."""
+def best_fit(whole: Partition, found: Partition, settings: Settings) -> Fit:
     least, most = settings.n_elements
-    return assemble(whole, find_elements(whole, settings), least, fronts=most > 1)
+    return assemble(whole, found, least, fronts=most > 1)
 
 
 def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) -> Fit:
@@ -120,41 +119,51 @@ def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) ->
     fit = min(fit, assemble(whole, whole, 1, fronts=False), key=lambda each: each.errors.mean())
     if not alone or fit.errors.mean() <= settings.tol:
         return fit
-    own = best_fit(whole, settings)
+    own = best_fit(whole, find_elements(whole, settings), settings)
     return own if own.errors.mean() < OWN_GAIN * fit.errors.mean() else fit
 
 
-def fit_groups(x: Array, outputs: Outputs, settings: Settings) -> tuple[Fit, list[Fit], Array]:
-    """The shared fit, each group's own, and the groups' sizes.
+class Search:
+    """One polynomial for each group of outputs, one for their mix, and the partition that the mix shows.
 
-    In the shared fit a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
+    In the mix a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
     """
-    if len(outputs.groups) == 1:
-        fit = best_fit(observe(x, outputs.f, settings), settings)
-        return fit, [fit], np.ones(1)
-    blocks = [outputs.f[:, group] for group in outputs.groups]
-    sizes = np.array([np.linalg.norm(block.std(0)) for block in blocks])
-    wholes = [observe(x, block / size, settings) for block, size in zip(blocks, sizes, strict=True)]
-    noises = np.array([np.median(whole.error) for whole in wholes]) * (sizes / sizes.max()) ** 2
-    weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
-    mix = leading_components(weighted, FEW)
-    shared = best_fit(observe(x, mix / np.linalg.norm(mix.std(0)), settings), settings)
-    parts = [fit_group(whole, shared, settings, g < outputs.alone) for g, whole in enumerate(wholes)]
-    return shared, parts, sizes
+
+    def __init__(self, x: Array, Y: Array, settings: Settings) -> None:
+        self.outputs = group_outputs(Y)
+        blocks = [self.outputs.f[:, group] for group in self.outputs.groups]
+        self.sizes = np.array([np.linalg.norm(block.std(0)) or 1 for block in blocks])
+        self.wholes = [observe(x, block / size, settings) for block, size in zip(blocks, self.sizes, strict=True)]
+        self.mixed = self.wholes[0]
+        if len(blocks) > 1:
+            noises = [np.median(whole.error) for whole in self.wholes] * (self.sizes / self.sizes.max()) ** 2
+            weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
+            mix = leading_components(weighted, FEW)
+            self.mixed = observe(x, mix / np.linalg.norm(mix.std(0)), settings)
+        self.found = find_elements(self.mixed, settings)
 
 
 def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
     """The model in one choice of units."""
     kept = ~find_outliers(x, Y, settings.degree[1], settings.n_elements[0])
-    outputs = group_outputs(Y[kept])
-    shared, parts, sizes = fit_groups(x[kept], outputs, settings)
+    search = Search(x[kept], Y[kept], settings)
+    lone = lone_strays(search.found)
+    if lone.any():
+        kept[np.flatnonzero(kept)[lone]] = False
+        search = Search(x[kept], Y[kept], settings)
+    outputs = search.outputs
+    shared = best_fit(search.mixed, search.found, settings)
+    parts = [shared]
+    if len(search.wholes) > 1:
+        parts = [fit_group(whole, shared, settings, g < outputs.alone) for g, whole in enumerate(search.wholes)]
+
     labels = np.empty(len(x), np.intp)
     labels[kept] = shared.labels
     labels[~kept] = shared.element(x[~kept])
     strays = ~kept
     strays[kept] = shared.strays
-    errors = sizes**2 @ [part.errors for part in parts]
-    fit = RobustFit(shared, parts, sizes, outputs, labels, strays, np.empty((0, Y.shape[1])), 0)
+    errors = search.sizes**2 @ [part.errors for part in parts]
+    fit = RobustFit(shared, parts, search.sizes, outputs, labels, strays, np.empty((0, Y.shape[1])), 0)
 
     misses = fit(x[~kept]) - Y[~kept]
     variance = (outputs.scale**2).mean()
