@@ -101,3 +101,9 @@ def test_runs_aimed_at_a_threshold_find_a_region_that_the_first_ones_hide():
     low, high = result.confidence_interval()
     assert result.value == pytest.approx(exact, rel=0.1)
     assert exact / 2 < low.value < exact < high.value < 2 * exact
+
+
+@both
+def test_a_y_that_was_sorted_apart_from_its_X_is_refused(Model):
+    with pytest.raises(ValueError, match="another order"):
+        Model().fit(pd.DataFrame(X), pd.Series(smooth(X)).sort_values())

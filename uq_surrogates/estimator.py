@@ -13,6 +13,7 @@ from uq_surrogates.repeats import Table, merge_repeats
 from uq_surrogates.tables import (
     Array,
     by_chunks,
+    check_same_order,
     column_names,
     read_count,
     read_numbers,
@@ -52,6 +53,7 @@ class Estimator:
         """Fit to the points X, (n, d), and their outputs y, (n,) or (n, m). Runs at the same point are averaged."""
         inputs = None if self.inputs is None else read_inputs(self.inputs)
         seed = read_seed(self.seed)
+        check_same_order(X, y)
         names = (inputs and inputs.names) or column_names(X)
         X = read_points(X, inputs and len(inputs.laws), names)
         y = read_outputs(y, X)

@@ -122,6 +122,12 @@ def read_outputs(y: Any, X: Array, label: str = "y") -> Array:
     return y
 
 
+def check_same_order(X: Any, y: Any) -> None:
+    """Refuse two pandas tables whose row labels are the same, but in another order."""
+    if hasattr(X, "iloc") and hasattr(y, "iloc") and not X.index.equals(y.index) and set(X.index) == set(y.index):
+        raise ValueError("X and y have the same row labels in another order: align them, as in y.loc[X.index]")
+
+
 def read_count(n: Any, label: str, least: int = 0, most: float = np.inf) -> int:
     if not isinstance(n, int | np.integer) or not least <= n <= most:
         limits = f"from {least} to {most}" if most < np.inf else f"of {least} or more"

@@ -11,15 +11,20 @@ from uq_surrogates.inputs import quasi_uniform
 from uq_surrogates.tables import Array, by_chunks, chunks
 
 PILOT_POINTS = 2048  # that find the scale of the output, the tails that matter and the surrogate's error
+PILOT_NUMBERS = 2**22  # 32 MB: with thousands of outputs the pilot has fewer points
 PILOT_WIDTH = 2.5  # half of the first pilot is widened by 1 + this / √d, to meet rare events
 ORDINARY_TILT = 1.5  # the mean squared score, weighted by the output's variance, up to which an input is not widened
 N_REPLICATES = 8  # independent Sobol sequences, whose scatter gives the sampling error
 STUDENT = 1.2  # their t quantile over the normal one
-FIRST_POINTS = 512  # of each sequence
+FIRST_POINTS = 256  # of each sequence
 MOMENT_POINTS = 16_384  # the most of each sequence
 INDEX_POINTS = 8192
-NEGLIGIBLE = 0.1  # sampling stops once its error is this share of the surrogate's
+INDEX_CALLS = 2**16  # and the most predictions, of which a point takes d + 2
+NEGLIGIBLE = 0.2  # sampling stops once its error is this share of the surrogate's,
+FINE_MOMENT = 3e-4  # or this share of the standard deviation and of the variance,
+FINE_INDEX = 2e-3  # or this much in an index
 CANCELLATION = 3.0  # n independent errors add up to at most this / √n of their RMS: measured, to hold 95% or more
+FLAT = 1e-26  # of an output's squared size: a variance that is only rounding
 ROUNDING = 1e-7  # of the standard deviation: the accuracy of the laws' tables
 
 
@@ -75,10 +80,6 @@ def widen(U: Array, widths: Array) -> tuple[Array, Array]:
     return Z, np.log(widths) - Z**2 * (1 - 1 / widths**2) / 2
 
 
-def normalised(log_weights: Array) -> Array:
-    return special.softmax(log_weights)
-
-
 def weighted_moments(f: Array, weights: Array) -> tuple[Array, Array]:
     """The mean and the standard deviation of each column; the latter is 0 for one that varies only by rounding."""
     size = np.abs(f).max(axis=0) + TINY
@@ -90,13 +91,13 @@ def weighted_moments(f: Array, weights: Array) -> tuple[Array, Array]:
 def run_pilot(surface: Surface) -> Pilot:
     """Widen each input as far as the variance lies in its tails (the cross-entropy method), then measure the error."""
     rng = np.random.default_rng(surface.seed)
-    n = min(PILOT_POINTS, 2**22 // surface.m + 1)  # 32 MB of outputs
+    n = min(PILOT_POINTS, max(PILOT_NUMBERS // surface.m, FIRST_POINTS))
     widths = np.full(surface.d, 1 + PILOT_WIDTH / np.sqrt(surface.d))
     for _ in range(2):
         U = quasi_uniform(n, surface.d, rng)
         Z = special.ndtri(U) * np.where(np.arange(n)[:, None] < n // 2, 1, widths)
         log_ratio = (Z**2 * (1 - 1 / widths**2) / 2 - np.log(widths)).sum(axis=1)
-        weights = normalised(-np.logaddexp(0, log_ratio))
+        weights = special.softmax(-np.logaddexp(0, log_ratio))
         X = surface.inputs.from_scores(Z)
         f = by_chunks(surface.mean, X, surface.width)
         centre, std = weighted_moments(f, weights)
@@ -108,7 +109,8 @@ def run_pilot(surface: Surface) -> Pilot:
     for rows in chunks(n, 4 * surface.width):
         outlook = surface.outlook(X[rows])
         errors = outlook.errors(units)
-        size, square = outlook.average(errors), outlook.average(errors**2)
+        size = outlook.average(errors)
+        square = outlook.average(errors**2)
         deviation = np.abs(f[rows] - centre) / units
         sums += weights[rows] @ np.array([size, square, deviation * size, deviation**2 * square])
     # At worst the errors all have one sign. If they have n independent parts, those mostly cancel.
@@ -137,7 +139,7 @@ def integrate(
             U = engine.random(n) + 0.5 ** (engine.bits + 1)
             totals[i] += sum(sums(U[rows]) for rows in chunks(n, surface.width))
         error = STUDENT * np.std([estimate(total) for total in totals], axis=0, ddof=1) / np.sqrt(N_REPLICATES)
-        if engines[0].num_generated >= most or (error <= enough).all():
+        if 2 * engines[0].num_generated > most or (error <= enough).all():
             return estimate(np.sum(totals, axis=0)), error
 
 
@@ -158,7 +160,8 @@ def moments(surface: Surface, exact: tuple[Array, Array] | None = None) -> Momen
     error = np.array([pilot.mean_error, 2 * pilot.product_error + pilot.squared_error])
     scale = np.array([pilot.units, pilot.units**2])
     if exact is None:
-        values, sampling = integrate(sums, estimate, surface.d, MOMENT_POINTS, NEGLIGIBLE * error, surface)
+        enough = np.maximum(NEGLIGIBLE * error, FINE_MOMENT)
+        values, sampling = integrate(sums, estimate, surface.d, MOMENT_POINTS, enough, surface)
         exact = (pilot.centre + values[0] * scale[0], values[1] * scale[1])
         error = np.hypot(error, sampling)
     result = MomentsResult(*map(surface.shaped, exact))
@@ -172,7 +175,10 @@ def sobol_indices(surface: Surface, exact: tuple[Array, Array] | None = None) ->
     d = surface.d
 
     def sums(U: Array) -> Array:
-        """Two independent points A and B, and A with each input in turn taken from B."""
+        """From two independent points A and B, and A with each input in turn taken from B: (3, d + 1, m).
+
+        The rows hold the first-order variances and the mean, the total variances and the mean square, and the count.
+        """
         Z, log_weights = widen(U, np.tile(pilot.widths, 2))
         A, B = (surface.inputs.from_scores(half) for half in np.hsplit(Z, 2))
         weight_A = np.exp(log_weights[:, :d].sum(axis=1))
@@ -183,25 +189,25 @@ def sobol_indices(surface: Surface, exact: tuple[Array, Array] | None = None) ->
             change = (surface.mean(np.where(np.arange(d) == j, B, A)) - pilot.centre) / pilot.units - a
             total[0, j] = (weight_A * weight_B) @ (b * change)
             total[1, j] = (weight_A * np.exp(log_weights[:, d + j])) @ change**2 / 2
-        first_two = (weight_A @ np.array([a, a**2]) + weight_B @ np.array([b, b**2])) / 2
-        total[:, d] = first_two
+        total[:, d] = (weight_A @ np.array([a, a**2]) + weight_B @ np.array([b, b**2])) / 2
         return np.concatenate([total, np.full((1, d + 1, surface.m), len(U))])
 
     def estimate(total: Array) -> Array:
         averages = total[:2] / total[2]
         variance = averages[1, d] - averages[0, d] ** 2
-        return averages[:, :d] / np.where(variance > 1e-26, variance, np.inf)
+        return averages[:, :d] / np.where(variance > FLAT, variance, np.inf)
 
     # An index S is the squared cosine of the angle between g and a subspace. The error turns g by a small angle,
     # which moves S by 2 √(S (1 - S)) times as much; and its own variance may go to any input.
     angle = np.maximum(pilot.mean_error, pilot.product_error)
     sampling = np.zeros(1)
     if exact is None:
-        indices, sampling = integrate(sums, estimate, 2 * d, INDEX_POINTS, NEGLIGIBLE * angle, surface)
+        most = min(INDEX_POINTS, INDEX_CALLS // (d + 2))
+        indices, sampling = integrate(sums, estimate, 2 * d, most, np.maximum(NEGLIGIBLE * angle, FINE_INDEX), surface)
         exact = (np.clip(indices[0], 0, indices[1].clip(0, 1)), indices[1].clip(0, 1))
     S = np.clip(exact, 0, 1)
     error = 2 * np.sqrt(S * (1 - S)) * angle + pilot.squared_error
-    error[:, :, (S[1] == 0).all(axis=0) & (pilot.squared_error > ROUNDING**4)] = np.inf  # flat, but not surely so
+    error[:, :, (S[1] == 0).all(axis=0) & (pilot.squared_error > FLAT)] = np.inf  # flat, but not surely so
     result = SobolResult(*map(surface.shaped, exact))
     result.standard_error = surface.shaped(np.hypot(error, sampling))
     return result
