@@ -202,7 +202,7 @@ def test_an_input_that_never_varied_leaves_doubt_in_any_units(offset, unit):
 
 
 def test_equal_runs_give_their_value_exactly_but_no_certainty():
-    with pytest.warns(UserWarning, match="same at all 10 points"):
+    with pytest.warns(UserWarning, match="same value"):
         gp = GP().fit(points(10), np.full(10, 0.1))
     assert_array_equal(gp.predict(TEST), 0.1)
     assert 0.01 < np.median(gp.posterior(TEST).std) < 0.1

@@ -21,6 +21,7 @@ from uq_surrogates.tables import (
     read_points,
     read_seed,
     varies,
+    warn_if_constant,
 )
 
 MIN_POINTS = 3
@@ -77,6 +78,7 @@ class Estimator:
         self._X = table.X
         self._shape = y.shape[1:]
         self.n_features_in_ = X.shape[1]
+        warn_if_constant(y)
         return self
 
     def predict(self, X: ArrayLike) -> Array:

@@ -1,5 +1,6 @@
 """Tables as users hold them, read into arrays of finite floats or refused with the rows at fault."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -145,6 +146,16 @@ def read_seed(seed: Any) -> int:
 def varies(table: Array) -> Mask:
     """The columns whose values differ by more than rounding."""
     return np.ptp(table, axis=0) > 4 * np.spacing(np.abs(table).max(axis=0))
+
+
+def warn_if_constant(y: Array) -> None:
+    """Say what is ambiguous about runs that are all equal. It is called by a model's `fit`."""
+    if not varies(y).any():
+        warnings.warn(
+            f"all {len(y)} runs gave the same value, so the model is constant: "
+            "the simulator may be too, or may differ in cases too rare for that many runs to meet",
+            stacklevel=3,
+        )
 
 
 def chunks(n: int, width: int = 1) -> Iterator[slice]:

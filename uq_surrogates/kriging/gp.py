@@ -1,7 +1,5 @@
 """GP, the estimator for a table of runs of a smooth code."""
 
-import warnings
-
 from numpy.typing import ArrayLike
 
 from uq_surrogates.answers.surface import Outlook
@@ -38,12 +36,6 @@ class GP(Estimator):
         if len(table.X) > MAX_RUNS:
             raise ValueError(f"X has {len(table.X)} runs, but an exact GP holds at most {MAX_RUNS}: use a subset")
         emulator = Emulator.of_table(table, seed)
-        if emulator.constant.all():
-            warnings.warn(
-                f"y is the same at all {len(table.X)} points, so the model is constant: the code may be too, or may "
-                "differ in cases too rare for that many runs to meet",
-                stacklevel=3,
-            )
         self.error_ = emulator.expected_error(new_points(table.X, inputs, seed, N_POINTS))
         self._emulator = emulator
 

@@ -13,7 +13,7 @@ from uq_surrogates.answers import probability, statistics
 from uq_surrogates.answers.surface import Surface
 from uq_surrogates.inputs import GivenInputs, read_inputs
 from uq_surrogates.runs import Runs
-from uq_surrogates.tables import Array, read_count, read_outputs, read_points, read_seed, varies
+from uq_surrogates.tables import Array, read_count, read_outputs, read_points, read_seed, warn_if_constant
 from uq_surrogates.tensor import hybrid, trees
 from uq_surrogates.tensor.fixed import fit_fixed, plan
 from uq_surrogates.tensor.growth import Growth, Limits
@@ -114,13 +114,8 @@ class TBCF:
             obstacle = self._grow(simulator, limits, tol)
         except BudgetSpent:
             raise ValueError(f"budget={budget} is too small: it includes {self.n_runs_} earlier runs") from None
-        if not varies(self._runs.y).any():
-            warnings.warn(
-                f"all {self.n_runs_} runs gave the same value, so the model is constant: "
-                "the function may be too, or may differ in cases too rare for that many runs to meet",
-                stacklevel=2,
-            )
-        elif 0 < tol < self.error_:
+        warn_if_constant(self._runs.y)
+        if 0 < tol < self.error_:
             warnings.warn(f"the error is {self.error_:.2g}, above tol={tol:.2g}: {obstacle}", stacklevel=2)
         return self
 
