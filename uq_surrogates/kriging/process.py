@@ -140,10 +140,10 @@ class Factor:
         return weights - weights.mean(axis=0)
 
     def precision(self) -> Array:
-        """The lower half of P, with zeros above."""
-        n = len(self.L)
-        inverse = lapack.dpotri(self.L, lower=True)[0]
-        return blas.dsyr(-1 / (n**2 * self.scale), np.ones(n), lower=True, a=inverse, overwrite_a=True)
+        """The lower half of P, with zeros above. LAPACK's dpotri would wake its threads even for a few runs."""
+        inverse = lapack.dtrtri(self.L, lower=True)[0]
+        inverse -= inverse.mean(axis=1, keepdims=True)
+        return blas.dsyrk(1.0, inverse, trans=True, lower=True)
 
 
 class Process:
