@@ -87,6 +87,19 @@ def test_the_tree_shows_hidden_pairs_and_uses_them():
     assert error(gp.predict(points(500, 6, 99)), function(points(500, 6, 99))) < 5e-3
 
 
+def test_idle_inputs_leave_the_tree_and_faint_ones_stay():
+    def function(X):
+        return np.sin(5 * X[:, :1]) + np.exp(X[:, 1:2]) + 1e-3 * X[:, 2:3]
+
+    X = points(100, 6)
+    emulator = Emulator(X, function(X))
+    X_test = points(200, 6, 99)
+    assert error(emulator.mean(X_test), function(X_test)) < 1e-5
+    slopes = emulator.jacobian(X_test)[:, 0]
+    assert_allclose(slopes[:, 2], 1e-3, rtol=0.01)
+    assert_array_equal(slopes[:, 3:], 0)
+
+
 def test_a_radial_kernel_stays_where_it_is_better_and_still_gives_a_tree():
     X = points(80, 3)
     gp = GP().fit(X, np.abs(X[:, 0] - X[:, 2]))
@@ -353,7 +366,7 @@ def test_too_many_runs_are_refused():
         GP().fit(points(2100, 3), np.arange(2100))
 
 
-@pytest.mark.filterwarnings("ignore:y is the same")
+@pytest.mark.filterwarnings("ignore:.*runs gave the same value")
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.data(), st.integers(3, 14), st.sampled_from([(), (2,), (3,)]), st.sampled_from([(), (2,), (20,)]))
 def test_any_odd_array_gives_an_answer_or_a_value_error(data, n, x_shape, y_shape):

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from uq_surrogates.kriging.bends import unbend
 from uq_surrogates.kriging.optimiser import Estimate, optimise
 from uq_surrogates.kriging.process import TINY, Process, Sample, product
-from uq_surrogates.kriging.search import choose, radial_start, residuals_of_y, with_faint_noise
+from uq_surrogates.kriging.search import choose, radial_start, residuals_of_y, with_faint_noise, without_idle_inputs
 from uq_surrogates.tables import Array, Indices
 
 REGROWTH = 1.5  # a refit searches afresh once the runs have grown by this factor
@@ -111,8 +111,9 @@ class Fit:
     def __init__(self, sample: Sample, seed: int, start: Choice | None = None) -> None:
         order, n_spread = farthest_first(sample.x)
         sample = sample.take(order)
-        self.choice, n = decide_among_crowds(sketch(sample), n_spread, seed, start)
-        self.process = Process(self.choice.estimate.model, sample)
+        few = sketch(sample)
+        self.choice, n = decide_among_crowds(few, n_spread, seed, start)
+        self.process = Process(without_idle_inputs(self.choice.estimate.model, few), sample)
         residuals, spread = self.process.left_out()
         misses = residuals / spread
 

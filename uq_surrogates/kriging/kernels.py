@@ -106,11 +106,13 @@ class Tree:
 
     def variogram(self, za: Array, zb: Array, settings: Array) -> Array:
         roughness, w, not_w, p, not_p = self.unpack(settings)
-        steps = za[:, :, None] - zb[:, None]
-        nodes = list(profile(np.square(steps, out=steps), roughness))
+        used = np.flatnonzero(za.any(axis=1) | zb.any(axis=1))  # an infinite length makes z and the leaf 0
+        steps = za[used, :, None] - zb[used, None]
+        leaves = dict(zip(used.tolist(), profile(np.square(steps, out=steps), roughness[used]), strict=True))
+        nodes: list[Any] = [leaves.get(leaf, 0.0) for leaf in range(len(za))]
         for (left, right), wi, u, v in zip(self.merges, w, w + not_w * p, w + not_w * not_p, strict=True):
             nodes.append(nodes[left] * (u - wi * nodes[right]) + v * nodes[right])
-        return nodes[-1]
+        return np.broadcast_to(nodes[-1], steps.shape[1:])
 
     def slopes(self, za: Array, zb: Array, settings: Array) -> Slopes:
         """One sweep up the tree for the values, and one down for the derivative of the root by each node."""

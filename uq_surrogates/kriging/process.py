@@ -78,7 +78,7 @@ class Model(NamedTuple):
     def variogram(self, za: Array, zb: Array) -> Array:
         """Between two sets of embedded points, (a, b)."""
         g = np.empty((za.shape[1], zb.shape[1]))
-        for rows in strips(*g.shape, self.d):
+        for rows in strips(*g.shape, max(np.isfinite(self.log_lengths).sum(), 1)):
             g[rows] = self.kernel.variogram(za[:, rows], zb, self.settings)
         return g
 

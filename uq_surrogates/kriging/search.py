@@ -43,6 +43,9 @@ NO_SKILL = 0.9  # bends that predict no better have only cornered one extreme ru
 
 COMPLEXITY_WEIGHT = 0.6  # in the evidence; at Laplace's 1, errors on few runs were 8% larger
 TOLERATED = 1.2  # times the simpler model's leave-one-out error, which is itself uncertain
+MIN_RUNS_TO_DROP = 100  # fewer predict quickly enough, and show too little of what an input does
+IDLE = 0.3  # of the error: effects this small add under 5% to it
+HARMLESS = 1.03  # times the error
 CLEAR_LEAD = 0.3  # per run, or in the log of the error: more runs or steps will not undo it
 
 
@@ -170,6 +173,21 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
     if radial.lead_over(tree) > CLEAR_LEAD:
         return [radial]
     return [radial, tree]
+
+
+def without_idle_inputs(model: Model, sample: Sample) -> Model:
+    """Infinite lengths for the inputs whose effects together are lost in the error, so that a tree predicts quicker."""
+    n, d = sample.x.shape
+    if n < MIN_RUNS_TO_DROP or isinstance(model.kernel, Radial):
+        return model
+    error = left_out_error(model, sample)
+    slopes = Process(model, sample).jacobian(sample.x[:: 1 + n // N_PROBES])
+    effects = np.mean(slopes**2, axis=0).sum(axis=0) * sample.x.var(axis=0) / sample.y.var(axis=0).sum()
+    order = np.argsort(effects)[: d - 1]
+    theta = model.theta.copy()
+    theta[order[np.cumsum(effects[order]) < (IDLE * error) ** 2]] = np.inf
+    pruned = model._replace(theta=theta)
+    return pruned if left_out_error(pruned, sample) < HARMLESS * error else model
 
 
 def choose(sample: Sample, seed: int) -> Estimate:
