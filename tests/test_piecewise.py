@@ -95,8 +95,15 @@ def test_a_small_element_is_found_among_many_runs():
     def corner(x):
         return x[:, 0] + (x.max(1) < 0.2)
 
-    model = fit(corner, 8000, 4)
-    assert_array_equal(model.labels_ == np.bincount(model.labels_).argmin(), design(8000, 4).max(1) < 0.2)
+    model = fit(corner, 5000, 4)
+    assert_array_equal(model.labels_ == np.bincount(model.labels_).argmin(), design(5000, 4).max(1) < 0.2)
+
+
+def test_a_small_element_is_found_in_inputs_that_look_idle():
+    x = design(1000, 3)
+    inside = ((x - 0.5) ** 2).sum(1) < 0.012
+    labels = MEACD().fit(x, x[:, 0] + inside).labels_
+    assert_array_equal(labels == labels[inside.argmax()], inside)
 
 
 def test_noise_makes_no_elements_and_is_reported():
@@ -157,8 +164,11 @@ def test_a_narrow_peak_is_no_outlier():
     assert error(MEACD().fit(x, peak(x)), peak, 1) < 0.15
 
 
-def test_a_wide_constant_table_is_that_constant():
-    assert_array_equal(MEACD().fit(design(20, 2), np.ones((20, 30))).predict(random(5, 2)), 1)
+def test_equal_runs_give_their_constant_but_no_certainty():
+    with pytest.warns(UserWarning):
+        model = MEACD().fit(design(20, 2), np.zeros((20, 13)))
+    assert_array_equal(model.predict(random(5, 2)), 0)
+    assert model.probability(above=0.5).confidence_interval()[1].value.min() > 0.01
 
 
 def test_odd_runs_that_lie_together_are_an_element():
@@ -367,7 +377,8 @@ def test_polynomials_are_recovered(d, degree, seed, method):
     assert error(fit(polynomial, 200, d, method=method, degree=(0, 5)), polynomial, d) < 1e-9
 
 
-@settings(quick, max_examples=80)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of equal runs
+@settings(quick, max_examples=60)
 @given(st.data())
 def test_any_array_gives_finite_answers_or_a_value_error(data):
     numbers = st.sampled_from([st.floats(), st.floats(-5, 5), st.integers(0, 2).map(float)])

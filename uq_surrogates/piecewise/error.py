@@ -8,7 +8,7 @@ import numpy as np
 from meacd import Array
 from uq_surrogates.answers.surface import Outlook
 from uq_surrogates.repeats import Table
-from uq_surrogates.tables import chunks
+from uq_surrogates.tables import chunks, varies
 
 MIXTURE_WIDTH = 16  # about how many numbers an outlook takes for each point and output
 FLAT = 1e-6  # of an output's `scale` at the runs: the least standard deviation that it is taken to have
@@ -38,5 +38,6 @@ def expected_error(
     error, mean, square = sums / len(x)
     noise = unseen_noise(table)
     variance = np.maximum(square - mean**2, (FLAT * scale) ** 2) + noise
-    relative = (error + noise)[variance > 0] / variance[variance > 0]
+    counted = (varies(table.Y) | (noise > 0)) & (variance > 0)
+    relative = (error + noise)[counted] / variance[counted]
     return math.sqrt(relative.sum() / max(len(relative), 1))

@@ -18,7 +18,7 @@ from uq_surrogates.tables import by_chunks
 JUMP_PRICE = 1.1  # for a partition with a jump
 SMOOTH_PRICE = 3  # for one that only cuts up a smooth function, where the search has the most choice
 FRONT_PRICE = 1.1  # for one front, whose level's terms were picked by the same runs
-MISROUTING = 0.8  # the share of the gate's left-out mistakes that counts: a run left out leaves a gap in the border
+MISROUTING = 0.5  # the share of the gate's left-out mistakes that counts: a run left out leaves a gap in the border
 MARGIN = 3  # typical errors, within which a prediction counts as right ...
 MARGIN_LIMITS = (0.05, 0.5)  # ... but kept between these many standard deviations of f
 UNLIKELY = 1e-6  # an element with less probability is left out of the outlook

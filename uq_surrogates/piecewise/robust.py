@@ -81,15 +81,23 @@ class RobustFit(NamedTuple):
         return weights, np.dstack(means), np.dstack(stds)
 
     def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        """The same about y. Where runs were outliers, a new one is as likely to be, and a last part stands for that."""
+        """The same about y. A last part stands for a surprise, if there were outliers or if all runs were equal."""
         weights, means, stds = self.mixture(x)
         means = self.outputs.offset + means @ self.outputs.mixing
         stds = np.sqrt(stds**2 @ self.outputs.mixing**2)
-        if not self.astray:
+        if self.astray:  # a new run goes astray as often and as far
+            chance = self.astray
+            shift = -self.misses.mean(0)
+            spread = self.misses.std(0)
+        elif not self.outputs.scale.any():  # Laplace's rule of succession, and for want of a scale the value itself
+            chance = 1 / (len(self.labels) + 2)
+            shift = 0
+            spread = np.where(self.outputs.offset == 0, 1, np.abs(self.outputs.offset))
+        else:
             return weights, means, stds
-        weights = np.vstack([(1 - self.astray) * weights, np.full(len(x), self.astray)])
-        means = np.vstack([means, self(x)[None] - self.misses.mean(0)])
-        stds = np.vstack([stds, np.broadcast_to(self.misses.std(0), stds[:1].shape)])
+        weights = np.vstack([(1 - chance) * weights, np.full(len(x), chance)])
+        means = np.vstack([means, self(x)[None] + shift])
+        stds = np.vstack([stds, np.broadcast_to(spread, stds[:1].shape)])
         return weights, means, stds
 
     def confidence(self, x: Array) -> Array:
@@ -107,6 +115,7 @@ class RobustFit(NamedTuple):
 
 
 def best_fit(whole: Partition, found: Partition, settings: Settings) -> Fit:
+    """The finished model. Plain polynomial chaos, of one element at most, has no front either."""
     least, most = settings.n_elements
     return assemble(whole, found, least, fronts=most > 1)
 

@@ -33,6 +33,8 @@ MIN_GAIN = 0.9  # a split must cut the error to this share
 PATIENCE = 2  # elements in a row that no cut improves
 ROUNDS_TO_MERGE = 3  # of moving runs after a cut, until its pieces are pure enough to merge ...
 ROUNDS_TO_SETTLE = 5  # ... and after that. A round that moves none costs nothing
+WORST = 0.1  # of an element's largest error: if the few runs above this hold ...
+CONCENTRATED = 0.7  # ... this share of all its error, they may be an element
 HARMLESS = 0.02  # the share by which a merger may raise the typical error
 STEEP = 0.8  # the quantile at which slopes are clipped: those taken across a jump are huge
 ROUNDING = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
@@ -72,10 +74,16 @@ def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) ->
 
     leaves = rows[hierarchy.leaves_list(merges)]
     spans = next(itertools.islice(partitions(merges), pieces - 1, None))
+    return carve(partition, e, [leaves[start:stop] for start, stop in spans[1:]])
+
+
+def carve(partition: Partition, e: int, pieces: list[Indices]) -> Partition:
+    """Make new elements of some of the runs of element e."""
+    data = partition.data
     labels = partition.labels.copy()
     elements = partition.elements.copy()
-    for start, stop in spans[1:]:
-        labels[leaves[start:stop]] = len(elements)
+    for rows in pieces:
+        labels[rows] = len(elements)
         elements.append(data.element(labels == len(elements)))
     elements[e] = data.element(labels == e)
     return Partition(data, elements, labels)
@@ -135,6 +143,10 @@ def cuts(partition: Partition, e: int, f: Array, slopes: Array) -> Iterator[Part
     yield split(partition, e, 2, 0 * f, slopes)  # at a kink, the values only mislead
     if planes > RUNS_PER_SLOPE:
         yield split(partition, e, 2 if pieces > 2 else 4, f, slopes)
+    error = partition.error * partition.own[:, e]
+    worst = np.flatnonzero(error > WORST * error.max())
+    if len(worst) >= MIN_RUNS and error[worst].sum() > CONCENTRATED * error.sum() and len(worst) < planes:
+        yield carve(partition, e, [worst])  # a small element, which may not even show in the active inputs
 
 
 def improve(partition: Partition, e: int, f: Array, slopes: Array, most: int) -> Partition | None:
@@ -187,14 +199,13 @@ def search_rows(data: Observations, rows: Indices, settings: Settings) -> Partit
     return Partition(data, elements, labels)
 
 
-def overlap(partition: Partition) -> Partition:
-    """Refit each element, with the neighbours over its border if they help it to predict its own runs."""
+def polish(partition: Partition) -> Partition:
+    """Refit each element to all its runs with all its terms: with its strays or without, whichever predicts better."""
     data = partition.data
     elements = []
-    for element, own, votes in zip(partition.elements, partition.own.T, partition.votes.T, strict=True):
+    for element, own in zip(partition.elements, partition.own.T, strict=True):
         explained = own & (element.log_density > STRAY)
-        wide = own | (votes > 0)
-        choices = [data.element(rows, element.model) for rows in (explained, own, wide) if rows.any()]
+        choices = [data.element(rows, element.model) for rows in (explained, own) if rows.any()]
         risks = [data.risk(choice, own) for choice in choices]
         elements.append(choices[np.argmin(risks)])
     return Partition(data, elements, partition.labels)
@@ -225,4 +236,4 @@ def find_elements(whole: Partition, settings: Settings) -> Partition:
     if len(rows) < len(data.x):
         misfits = np.argsort(found.errors.min(1))[-MISFITS:]
         found = search_rows(data, np.union1d(rows, misfits), settings)
-    return overlap(found) if len(found) > 1 else whole
+    return polish(found) if len(found) > 1 else whole
