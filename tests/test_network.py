@@ -237,7 +237,7 @@ def test_a_pickle_needs_its_formulas_back():
     assert_array_equal(loaded.predict(TEST), model.predict(TEST))
 
 
-def test_a_formula_without_a_value_gives_nan_and_no_answer():
+def test_a_formula_without_a_value_gives_nan_and_a_warning():
     codes = [
         CODES[0],
         Code("root", lambda source: np.sqrt(source - 0.6), ("source",), cost=0),
@@ -246,8 +246,44 @@ def test_a_formula_without_a_value_gives_nan_and_no_answer():
     model = NestedGP(INPUTS, codes).fit(points(15)).enrich(6)
     assert np.isnan(model.posterior([[0, 0], [0.5, 0.5]])).tolist() == [[True, False]] * 2
     assert model.error_ < 0.2
-    with pytest.raises(ValueError, match="a known formula gives 'y' no value"):
+    with pytest.warns(UserWarning, match="a known formula has no value"):
         model.moments()
+    with pytest.warns(UserWarning, match="100.0%"), pytest.raises(ValueError, match="gives 'y' no value anywhere"):
+        NestedGP(INPUTS, [Code("y", lambda a: np.log(-a), ("a",), cost=0)]).moments()
+
+
+def test_a_formula_may_lack_a_value_in_a_far_tail():
+    stiffness = stats.norm(1, 0.2)
+    codes = [Code("mass", np.exp, ("size",)), Code("rate", lambda k, m: np.sqrt(k / m), ("k", "mass"), cost=0)]
+    model = NestedGP({"k": stiffness, "size": (1, 2)}, codes)
+    model.fit(model.sample(8)).enrich(2, threshold=0.25)
+    mean = stiffness.expect(np.sqrt, lb=0) * 2 * (np.exp(-0.5) - np.exp(-1))
+    assert model.moments().mean == pytest.approx(mean, rel=1e-4)
+    assert model.sobol_indices().first[0] == pytest.approx(0.33, abs=0.01)
+    low, high = model.probability(below=0.25).confidence_interval()
+    truth = stiffness.cdf(0.25**2 * np.exp(np.linspace(1, 2, 10_001))).mean()
+    assert 0.9 * truth < low.value < truth < high.value < 1.1 * truth
+
+
+def test_monte_carlo_leaves_out_draws_without_a_value():
+    codes = [Code("wavy", lambda a: np.sin(9 * a), ("a",)), Code("y", np.sqrt, ("wavy",), cost=0)]
+    model = NestedGP(INPUTS, codes).fit(points(5))
+    X = TEST[np.isfinite(model.predict(TEST))]
+    assert np.isfinite(model.posterior(X, method="monte_carlo")).all()
+
+
+def test_a_discrete_network_that_is_run_everywhere_is_exact():
+    inputs = {"n": stats.randint(1, 5), "k": stats.randint(0, 3)}
+    codes = [
+        Code("a", lambda n, k: np.sin(7 * n * n + 3 * k), ("n", "k")),
+        Code("y", lambda a, n: np.cos(9 * a) * n, ("a", "n")),
+    ]
+    X = np.array([(n, k) for n in range(1, 5) for k in range(3)], dtype=float)
+    model = NestedGP(inputs, codes).fit(X)
+    assert_array_equal(model.predict(X), run(codes, X, inputs)["y"])
+    assert model.error_ == 0
+    assert model.ask(3) == {}
+    assert model.tell({"y": (([0, 0], [1, 1]), [0, 2])}).error_ > 0.01  # replicates show noise
 
 
 def test_formulas_alone_need_no_runs():

@@ -30,6 +30,14 @@ def test_a_pickle_predicts_without_the_codes_and_resumes_with_them():
     assert_array_equal(loaded.enrich(4).predict(TEST), model.enrich(4).predict(TEST))
 
 
+def test_a_design_that_was_saved_with_fewer_digits_is_not_run_again():
+    fitted = fresh_model()
+    saved = {name: ([x.astype("f4") for x in xs], y.astype("f4")) for name, (xs, y) in fitted.runs_.items()}
+    model = NestedGP(INPUTS, CODES).tell(saved)
+    assert model.fit(model.sample(14)).cost_ == fitted.cost_
+    assert model.fit(model.sample(14) + 1e-3).cost_ == 2 * fitted.cost_
+
+
 def test_no_code_is_called_twice_at_a_point_or_can_spoil_the_runs():
     seen = []
 

@@ -22,6 +22,7 @@ from uq_surrogates.tables import Array, Mask, by_chunks, varies
 
 N_SURVEY = 512  # points that follow the laws, on which each result's shape, spread and mean error are found
 UNKNOWN = 2.0  # the error bar where a code fails, in standard deviations of the result: wider than its whole spread
+INWARDS = np.linspace(0.95, 0, 20)  # the shares of its distance from the centre that a point without a value tries
 N_DRAWS = 64  # of the Monte Carlo method, and as many mirrored, so that linear effects leave the mean alone
 
 
@@ -120,7 +121,8 @@ class Fitted:
         def moments(rows: Array) -> Array:
             columns = iter(range(Q))
             realisations = realise(network, rows, len(draws), lambda shape: draws[:, list(islice(columns, shape[1]))])
-            return np.stack([realisations[code].mean(axis=1), realisations[code].std(axis=1)], axis=1)
+            values = np.ma.masked_invalid(realisations[code])  # a draw may leave a formula's domain
+            return np.ma.stack([values.mean(axis=1), values.std(axis=1)], axis=1).filled(np.nan)
 
         return by_chunks(moments, X, len(draws) * self.width(network) * (1 + Q)).swapaxes(0, 1)
 
@@ -137,12 +139,15 @@ class Fitted:
 
         return by_chunks(fails, X, self.width(network))
 
-    def posterior(self, code: str, X: Array, method: str = "linear") -> tuple[Array, Array]:
-        """As `linear` or `monte_carlo`; but where a code is expected to fail, any usual value is as likely."""
+    def posterior(
+        self, code: str, X: Array, method: str = "linear", unknown: Mask | bool = False
+    ) -> tuple[Array, Array]:
+        """As `linear` or `monte_carlo`; but in the `unknown` rows, and where a code fails, any usual value will do."""
         mean, std = self.linear(code, X) if method == "linear" else self.monte_carlo(code, X)
         if self.regions:
-            failing = self.failing(code, X)
-            std[failing] = np.hypot(std[failing], UNKNOWN * self.spread(code))
+            unknown = unknown | self.failing(code, X)
+        if np.any(unknown):
+            std[unknown] = np.hypot(std[unknown], UNKNOWN * self.spread(code))
         return mean, std
 
     @functools.cached_property
@@ -160,35 +165,54 @@ class Fitted:
             squares.extend((error[counted] / np.hypot(spread, error)[counted]) ** 2)
         return float(np.sqrt(np.mean(squares or 0)))
 
+    def with_value(self, code: str, X: Array) -> tuple[Array, Array]:
+        """The points and their means; but one at which a formula has no value moves inwards until it has one.
+
+        The answers reach so far into the tails that they meet a negative value of almost any normal input.
+        """
+        mean = self.mean(code, X)
+        lacking = ~finite_rows(mean)
+        if not lacking.any():
+            return X, mean
+        valid = self.inputs.to_scores(self.survey)[finite_rows(self.mean(code, self.survey))]
+        if len(valid) == 0:
+            raise ValueError(f"a known formula gives {code!r} no value anywhere under the inputs' laws: mend it")
+        centre = valid[np.linalg.norm(valid, axis=1).argmin()]
+        moved = X.copy()
+        for share in INWARDS:
+            moved[lacking] = self.inputs.from_scores(centre + share * (self.inputs.to_scores(X[lacking]) - centre))
+            mean[lacking] = self.mean(code, moved[lacking])
+            lacking = ~finite_rows(mean)
+            if not lacking.any():
+                break
+        return moved, mean
+
     def surface(self, code: str) -> Surface:
         """A code's result as the answers see it. Its error has no more independent parts than the least-run code's."""
         runs = [len(self.emulated[name].X) for name in leading_to(self.wiring, [code]) if name in self.emulated]
 
-        def outlook(X: Array) -> Outlook:
-            return Outlook.normal(*self.posterior(code, X))
+        def mean(X: Array) -> Array:
+            return self.with_value(code, X)[1]
 
-        mean = functools.partial(self.mean, code)
+        def outlook(X: Array) -> Outlook:
+            moved, _ = self.with_value(code, X)
+            return Outlook.normal(*self.posterior(code, moved, unknown=(moved != X).any(axis=1)))
+
         return Surface(self.inputs, mean, outlook, self.shape(code), min(runs, default=1), self.seed)
 
     def checked_surface(self, code: str) -> Surface:
         """The surface, after a warning if the runs cannot speak for all of its laws."""
         surface = self.surface(code)
-
-        def mean(X: Array) -> Array:
-            values = surface.mean(X)
-            if not np.isfinite(values).all():
-                point = dict(zip(self.names, X[~finite_rows(values)][0].tolist(), strict=True))
-                raise ValueError(f"a known formula gives {code!r} no value at {point}: make it finite everywhere")
-            return values
-
-        failing = self.failing(code, self.survey).mean() if self.regions else 0
+        failing = self.failing(code, self.survey).mean()
         costly = [name for name in leading_to(self.wiring, [code]) if name in self.emulated]
         uncovered = max(map(self._uncovered_share, costly), default=0)
         if not failing and not uncovered:
-            return surface._replace(mean=mean)
-        where = "codes fail: see failed_" if failing else "there are no runs: add some with enrich"
+            return surface
+        where = "there are no runs: add some with enrich"
+        if failing:
+            where = "codes fail: see failed_" if self.regions else "a known formula has no value"
         warnings.warn(f"this is a guess, since {failing or uncovered:.1%} of the laws lies where {where}", stacklevel=3)
-        return surface._replace(mean=mean, n_errors=1)
+        return surface._replace(n_errors=1)
 
     def _uncovered_share(self, name: str) -> float:
         """The share of the laws that lies off a costly code's runs, in the network's inputs that it reads itself."""

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from nested_gp import (
-    FLOOR,
-)
+from nested_gp import FLOOR
 from uq_surrogates.answers.next_runs import around_threshold, doubt
 from uq_surrogates.answers.surface import Outlook
 from uq_surrogates.inputs import quasi_uniform

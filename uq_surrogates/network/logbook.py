@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from nested_gp import Code
 from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS
@@ -20,6 +21,7 @@ from uq_surrogates.tables import Array, Mask, read_numbers
 
 Arguments = tuple[Array, ...]
 
+SAME_DIGITS = 1e-5  # the relative rounding that a text file, or another way to find a quantile, leaves in a point
 NUMBERS_SHOWN = 50  # of an argument, in a message
 
 
@@ -124,11 +126,18 @@ class Logbook:
         shapes = self.shapes
         return split(X, [shapes[source] for source in self.wiring[name]])
 
+    def tried(self, name: str) -> Array:
+        """The rows at which the code has finished or failed; of shape (0, 0) if there are none."""
+        batches = [self.ledgers[name].X] if self.count(name) else []
+        if name in self.failed:
+            batches.append(np.column_stack(self.failed[name]))
+        return np.vstack(batches) if batches else np.empty((0, 0))
+
     def untried(self, name: str, X: Array) -> Array:
-        """The rows at which the code has neither finished nor failed, each once."""
-        X = self._ledger(name, X).missing(X)
-        failed = set(exact_keys(np.column_stack(self.failed[name]))) if name in self.failed else set()
-        return X[[key not in failed for key in exact_keys(X)]]
+        """The other rows of X, each once."""
+        tried = set(exact_keys(self.tried(name)))
+        rows = {key: i for i, key in enumerate(exact_keys(X)) if key not in tried}
+        return X[list(rows.values())]
 
     def run(self, code: Code, arguments: Arguments) -> Array:
         """Call a code where it has not been tried. Returns its result at every row, NaN where there is none."""
@@ -149,7 +158,7 @@ class Logbook:
 
     def run_network(self, codes: Mapping[str, Code], X: Array) -> None:
         """Run each code on the true results of those before it. A row at which one fails goes no further that way."""
-        self._walk(codes, X, self.run)
+        self._walk(codes, X, lambda code, arguments: self.run(code, self._as_tried(code.name, arguments)))
 
     def add_table(self, codes: Mapping[str, Code], X: Array, outputs: Mapping[str, Any]) -> None:
         """Record runs of the whole network that were made elsewhere. Known formulas may be left out."""
@@ -198,7 +207,7 @@ class Logbook:
         for name, batches in self._unreported.items():
             X = np.concatenate(batches)
             where = describe(self.wiring[name], self.split(name, X))
-            lines.append(f"code {name!r} gave NaN or inf in {len(X)} runs: {where}")
+            lines.append(f"code {name!r} gave NaN or inf in {len(X)} runs (or no full row of real numbers): {where}")
         if lines:
             raise ValueError(f"{'; '.join(lines)}. The other runs are kept; carry on, and these will be avoided")
 
@@ -210,6 +219,18 @@ class Logbook:
             arguments = tuple(values[source] for source in sources)
             code = codes[name]
             values[name] = result(code, arguments) if code.cost else evaluate(code, arguments, self.shapes.get(name))
+
+    def _as_tried(self, name: str, arguments: Arguments) -> Arguments:
+        """The arguments, in which a row that differs from a tried one only in its last digits becomes that one."""
+        X = np.column_stack(arguments)
+        tried = self.tried(name)
+        if tried.shape[1:] != X.shape[1:]:
+            return arguments
+        units = np.ptp(tried, axis=0)
+        scale = np.where(units > 0, units, np.inf)
+        nearest = tried[cdist(X / scale, tried / scale, "chebyshev").argmin(axis=1)]
+        same = np.abs(X - nearest) <= SAME_DIGITS * np.minimum(np.abs(nearest), units)
+        return self.split(name, np.where(same.all(axis=1, keepdims=True), nearest, X))
 
     def _ledger(self, name: str, X: Array) -> Runs:
         return self.ledgers.setdefault(name, Runs(X.shape[1], f"code {name!r}"))

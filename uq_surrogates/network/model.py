@@ -18,7 +18,7 @@ from uq_surrogates.network import designs, goals
 from uq_surrogates.network.fitted import Fitted
 from uq_surrogates.network.logbook import Arguments, CodeRuns, Logbook
 from uq_surrogates.network.nodes import Emulated
-from uq_surrogates.network.wiring import read_codes, read_target, wire
+from uq_surrogates.network.wiring import leading_to, read_codes, read_target, wire
 from uq_surrogates.tables import Array, read_count, read_points, read_seed
 
 logger = logging.getLogger(__name__)
@@ -202,6 +202,11 @@ class NestedGP:
         """Those of the costly codes."""
         return {name: self._codes[name].cost for name in self._wiring if self._codes[name].cost}
 
+    def _is_discrete(self, code: str) -> bool:
+        """Whether all the inputs that a code depends on are discrete."""
+        read = set().union(*leading_to(self._wiring, [code]).values())
+        return all(law.discrete for name, law in zip(self._names, self._inputs.laws, strict=True) if name in read)
+
     def _spent(self) -> float:
         return self.cost_ + sum(cost * self._logbook.count_failed(name) for name, cost in self._costs().items())
 
@@ -224,7 +229,10 @@ class NestedGP:
         for name in self._costs():
             node = self._emulated.get(name)
             if node is None or len(node.X) < book.count(name) or (node.provisional and not quickly):
-                self._emulated[name] = Emulated(name, *book.table(name), self.seed, node if quickly else None)
+                node = Emulated(name, *book.table(name), self.seed, node if quickly else None)
+                if self._is_discrete(name):
+                    node.trust_runs()
+                self._emulated[name] = node
         emulated = {name: self._emulated[name] for name in self._costs()}
         self._latest = (state, Fitted(self._inputs, self._codes, book, emulated, self.seed))
         return self._latest[1]

@@ -12,7 +12,7 @@ from uq_surrogates.kriging.emulator import MAX_FEATURES, MAX_VECTOR, MIN_RUNS, E
 from uq_surrogates.network.curves import WIDE, Affine, View, ranges, skeleton
 from uq_surrogates.network.logbook import evaluate, finite_rows, split
 from uq_surrogates.repeats import average
-from uq_surrogates.runs import Shape
+from uq_surrogates.runs import Shape, exact_keys
 from uq_surrogates.tables import Array, Indices
 
 STEP = 1.9599  # standard deviations by which a formula's arguments are moved: the reach of a 95% interval
@@ -65,6 +65,7 @@ class Emulated:
         self.provisional = start is not None
         self.columns, self.lift = skeleton(Y) if Y.shape[1] > WIDE else (np.arange(Y.shape[1]), None)
         self.cautious = True
+        self.recorded: dict[bytes, int] = {}  # the runs that are taken at their word, as rows of Y
 
         # One unit for a whole curve keeps its flat tails flat, but drowns a part of it that is in smaller units.
         reads_a_curve = any(shape > (MAX_VECTOR,) for shape in shapes)
@@ -92,13 +93,25 @@ class Emulated:
 
     def mean(self, X: Array) -> Array:
         mean = self._where_finite(self.emulator.mean, X)
+        rows = self._recorded_rows(X)
+        mean[rows >= 0] = self.Y[np.ix_(rows[rows >= 0], self.columns)]
         return self.lift(mean) if self.lift else mean
 
     def derivative(self, X: Array, directions: Array) -> Array:
         return self._lifted(self._where_finite(self.emulator.jacobian, X) @ (self.features.matrix.T @ directions))
 
     def errors(self, X: Array) -> Array:
-        return self._lifted(self._where_finite(self._errors, X))
+        errors = self._where_finite(self._errors, X)
+        errors[self._recorded_rows(X) >= 0] = 0
+        return self._lifted(errors)
+
+    def trust_runs(self) -> None:
+        """Give each run's own result at its arguments, with no error, unless replicates have shown noise.
+
+        Under discrete inputs the arguments recur, and an emulator may take an erratic dependence on them for noise.
+        """
+        if not average(self.X, self.Y).scatter.any():
+            self.recorded = {key: row for row, key in enumerate(exact_keys(self.X))}
 
     def frank(self) -> "Emulated":
         """The same node with errors of the size to expect, without the margin that makes intervals hold."""
@@ -114,6 +127,12 @@ class Emulated:
         if lifts and any(lifts):
             node.features = self.view.after(lifts).joined()
         return node
+
+    def _recorded_rows(self, X: Array) -> Indices:
+        """The trusted run at each point, or -1."""
+        if not self.recorded:
+            return np.full(len(X), -1)
+        return np.array([self.recorded.get(key, -1) for key in exact_keys(X)], dtype=np.intp)
 
     def _errors(self, features: Array) -> Array:
         errors = self.emulator.errors(features)
