@@ -223,3 +223,20 @@ def test_on_random_problems_the_error_is_what_it_claims():
         model = TBCF(function, laws, seed=seed).fit(tol=1e-4, budget=int(rng.integers(10, 40) * d))
         ratios.append((model.error_ + 1e-4) / (error(model, function, laws) + 1e-4))
     assert np.sum(np.abs(np.log(ratios)) > np.log(4)) <= 1
+
+
+def kinked(X):
+    return np.abs(X[:, 0] - 0.3) * X[:, 2] + X[:, 1]
+
+
+def test_a_high_degree_calls_for_more_validation(network_only):
+    laws = [stats.uniform()] * 3
+    for seed in range(10):
+        model = TBCF(kinked, laws, seed=seed).fit(tol=3e-3)
+        assert error(model, kinked, laws, 8000) < 2 * model.error_
+
+
+def test_the_error_along_a_kink_counts_when_the_budget_ends_the_growth(network_only):
+    laws = [stats.uniform()] * 3
+    models = [TBCF(kinked, laws, seed=seed).fit(tol=0, budget=200) for seed in range(6)]
+    assert np.median([error(model, kinked, laws, 8000) / model.error_ for model in models]) < 3

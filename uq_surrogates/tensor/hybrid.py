@@ -19,7 +19,8 @@ logger = logging.getLogger("tbcf")
 MAX_RUNS = 500  # that a Gaussian process is fitted to, which takes seconds
 BEST_CONCEIVABLE = 1e-6  # the least error that it reaches, given its kernel's conditioning
 STEEPER = 1.5  # the error is of higher order than the change before it, so grows faster into a tail
-N_POINTS = 512  # over which an error bar is averaged
+N_POINTS = 2048  # over which an error bar is averaged,
+MAX_OUTPUTS = 2**21  # or fewer, so that they have at most this many outputs in all
 
 
 class Composed(NamedTuple):
@@ -66,15 +67,25 @@ def unvalidated(network: Network, y: Array) -> Composed:
 
 
 def usual_points(validation: Validation) -> Array:
-    scores = np.random.default_rng(0).standard_normal((N_POINTS, len(validation.marginals)))
+    n = min(N_POINTS, MAX_OUTPUTS // validation.y.shape[1] + 1)
+    scores = np.random.default_rng(0).standard_normal((n, validation.d))
     return from_scores(validation.marginals, scores)
 
 
-def composed(network: Network, rougher: Network, validation: Validation) -> Composed:
+def composed(network: Network, rougher: Network, validation: Validation, tol: float) -> Composed:
+    """A network that misses tol may err mostly along a kink, which few validation points are near.
+
+    The change lies there too, and its true size takes no runs. So the error is raised by as much as those points
+    understate the change.
+    """
     spread = validation.spread()
-    squares = validation.squared_errors(network.mean(validation.X)).sum(axis=0)
+    predicted = network.mean(validation.X)
+    squares = validation.squared_errors(predicted).sum(axis=0)
     X = usual_points(validation)
     change = relative_squares(network.mean(X) - rougher.mean(X), spread).mean(axis=0)
+    if squares.mean() > tol**2:
+        seen = validation.squared_errors(validation.y + predicted - rougher.mean(validation.X)).sum(axis=0)
+        squares *= np.maximum((change + squares) / (seen + squares + TINY), 1)
     usual_change = spread * np.sqrt(np.maximum(change, squares))
     rms = spread * np.sqrt(squares)
     if not varies(validation.y).any():  # by Laplace's rule, after n equal runs the next differs with chance 1 / (n + 2)
@@ -124,9 +135,9 @@ def best_surrogate(
     for network in networks:
         validation.audit(network.mean, all_runs=True)
     network = min(networks, key=lambda network: validation.error(network.mean))
-    if validation.error(network.mean) <= max(tol, BEST_CONCEIVABLE) or len(validation.marginals) > MAX_FEATURES:
-        return composed(network, rougher, validation)
+    if validation.error(network.mean) <= max(tol, BEST_CONCEIVABLE) or validation.d > MAX_FEATURES:
+        return composed(network, rougher, validation, tol)
     validation.add_many()  # the network's runs lie on a few lines, and a process needs some between them
     process = kriged(network, validation, seed)
-    unaided = composed(network, rougher, validation)
+    unaided = composed(network, rougher, validation, tol)
     return process if process.error < unaided.error else unaided

@@ -29,6 +29,7 @@ SUSPECT_TARGET = 2  # and than this times its share of the target
 ROUND_SHARE = 0.03  # more runs, after which a new measurement is worth its time
 IDLE_ROUNDS = 5  # in a row that find nothing to add
 EXACT = 1000  # times the rounding of y: an error this small means that the function seems a polynomial
+DEGREES_PER_DIGIT = 5  # of the tolerance: a smooth function needs fewer
 AUDIT_EVERY = 2  # the factor by which the runs grow between audits
 ROUGHER = 3  # times the best network's error, for an earlier one to show where that error lies
 
@@ -116,7 +117,7 @@ class Rounds:
             if error <= EXACT * self.growth.rounding and self.validation.add_many():
                 continue
             if self.foreseen <= self.target and error <= self.goal:
-                if not self.withstands_audit(network):
+                if (self.seems_rough() and self.validation.add_many()) or not self.withstands_audit(network):
                     continue
                 self.record(network, error)
                 return None
@@ -168,6 +169,11 @@ class Rounds:
         """Whether no run contradicts the network. This fit's own runs come first, so that it can be retraced."""
         validation = self.validation
         return not (validation.audit(network.mean) or validation.audit(network.mean, all_runs=True))
+
+    def seems_rough(self) -> bool:
+        """Whether an input has needed so high a degree that the error may lie in a narrow band, as along a kink."""
+        degree = max(len(leaf.points) for leaf in self.growth.leaves) - 1
+        return bool(10 ** (-degree / DEGREES_PER_DIGIT) <= self.tol)
 
     def chasing_noise(self) -> bool:
         """Whether the goal has long been met, while the gains stand still above the target."""

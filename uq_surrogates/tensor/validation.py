@@ -123,8 +123,8 @@ class Validation:
 
     def run_corners(self) -> None:
         """Run the corners, if the budget leaves room beside the least network."""
-        low, high = np.transpose([marginal.ends() for marginal in self.marginals])
-        X: Array = np.where(corner_design(self.d, self.rng.spawn(1)[0]), high, low)
+        ends = np.array([marginal.ends() for marginal in self.marginals])
+        X = np.where(corner_design(self.d, self.rng.spawn(1)[0]), ends[:, 1], ends[:, 0])
         n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - self.d - 1) / 2)
         self.simulator.attempt(X[: max(int(n), 0)])
 
