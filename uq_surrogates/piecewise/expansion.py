@@ -112,6 +112,7 @@ class Expansion(NamedTuple):
         basis = self.basis.only(terms)
         c = self.coefficients[terms]
         f = basis(x) @ c
+        x = np.asfortranarray(x)  # what is done column by column is then several times faster
         boxed = np.clip(x, basis.centre - basis.radius, basis.centre + basis.radius)
         overshoot = (f - np.clip(f, *self.bounds)) ** 2
         rows = np.flatnonzero((boxed != x).any(1) | (overshoot > EXACT).any(1))

@@ -37,8 +37,9 @@ class Crease(NamedTuple):
         return np.flatnonzero(np.abs(self.border.faces(x).min(0)) <= self.width)
 
     def __call__(self, x: Array) -> Mask:
-        verdict = self.border(x)
-        band = self.band(x)
+        value = self.border.faces(x).min(0)
+        verdict = (value > 0) == self.border.side
+        band = np.flatnonzero(np.abs(value) <= self.width)
         verdict[band] = (self.models[0](x[band]) - self.models[1](x[band])) @ self.direction > 0
         return verdict
 
