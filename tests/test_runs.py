@@ -83,3 +83,12 @@ def test_ctrl_c_at_any_line_after_the_return_loses_nothing(lines):
         runs.call(function, X)
     sys.settrace(before)
     np.testing.assert_equal((runs.X, runs.y), (X, X[:, 0]))
+
+
+def test_replicates_of_pass_or_fail_count_when_told_one_at_a_time():
+    runs = Runs(1)
+    for i in range(100):
+        runs.add(np.array([[i % 5.0]]), [i // 5 % 10 == 1])
+    assert runs.y.mean() == pytest.approx(0.1)
+    assert len(runs.add(runs.X, runs.y)) == 0
+    assert len(runs) == 100

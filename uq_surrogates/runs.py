@@ -168,12 +168,20 @@ class Runs:
         return X[~finished]
 
     def _without_recorded(self, X: Array, values: Array) -> tuple[Array, Array]:
-        """Leave out each run as many times as the ledger has it already."""
+        """Leave out each run as many times as the ledger has it already.
+
+        A random simulator of few outcomes, such as pass or fail, repeats a run by chance. So a batch of its runs is
+        new, unless it is long enough to be the whole table again.
+        """
         batches, y, index = self._ledger
         keys = self.keys(X)
         if not any(key in index for key in keys):
             return X, values
         recorded = Counter(zip(self.keys(np.concatenate(batches)), exact_keys(y), strict=True))
+        is_random = len(recorded) > len(index)
+        few_outcomes = len(set(exact_keys(y))) < len(recorded)
+        if is_random and few_outcomes and len(X) < len(y):
+            return X, values
         new = []
         for run in zip(keys, exact_keys(values), strict=True):
             recorded[run] -= 1
