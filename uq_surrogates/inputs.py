@@ -87,7 +87,7 @@ def quasi_uniform(n: int, d: int, rng: np.random.Generator) -> Array:
 
 
 def scrambled_sobol(n: int, d: int, seed: int) -> Array:
-    """Matoušek's scrambling: a random unit triangular matrix mixes each coordinate's digits, then a shift flips some."""
+    """Matoušek's scrambling: a random unit triangular matrix mixes each coordinate's digits, and a shift follows."""
     rng = np.random.default_rng(seed)
     places = 1 << np.arange(meacd.BITS - 1, -1, -1)
     mixer = np.triu(rng.integers(2, size=(d, meacd.BITS, meacd.BITS)), 1) + np.eye(meacd.BITS, dtype=int)

@@ -21,6 +21,7 @@ from uq_surrogates.tables import Array, Indices, Mask
 EPS = np.finfo(float).eps
 TINY = 1e-100  # keeps a constant output from dividing by zero
 TILE = 2**15  # pairs times inputs that a kernel gets at once: its arrays then stay in the cache
+PLAIN_TILES = 4  # a kernel that needs no derivatives has fewer arrays, and takes this many tiles at once
 MIN_TILE = 2**11  # pairs, which hide Python's overhead when inputs are many
 
 
@@ -78,7 +79,7 @@ class Model(NamedTuple):
     def variogram(self, za: Array, zb: Array) -> Array:
         """Between two sets of embedded points, (a, b)."""
         g = np.empty((za.shape[1], zb.shape[1]))
-        for rows in strips(*g.shape, max(np.isfinite(self.log_lengths).sum(), 1)):
+        for rows in strips(*g.shape, max(np.isfinite(self.log_lengths).sum() // PLAIN_TILES, 1)):
             g[rows] = self.kernel.variogram(za[:, rows], zb, self.settings)
         return g
 

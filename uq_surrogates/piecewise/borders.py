@@ -4,7 +4,7 @@ A border encloses the region where some polynomials, its *faces*, are all positi
 prior, and expectation propagation gives the posterior (T. Minka's Bayes point machine, 2001). Planes, quadrics,
 freely bending faces and regions with corners compete by their *evidence*, the log-probability of all the labels.
 
-All the linear algebra here is NumPy's.
+The rounds of a fit use NumPy's BLAS alone. Predictions use SciPy's, as the polynomials do.
 """
 
 import math
@@ -15,7 +15,7 @@ from scipy import special
 
 from meacd import Array, Indices, Mask, multi_indices
 from uq_surrogates.piecewise.decay import likeliest_terms, plain_decay
-from uq_surrogates.piecewise.expansion import Basis
+from uq_surrogates.piecewise.expansion import Basis, dot
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
 MAX_TERMS = 130  # of a face: a round costs their square for every run
@@ -55,16 +55,16 @@ class Border(NamedTuple):
 
     def faces(self, x: Array) -> Array:
         """The value of each face, (F, n)."""
-        return self.mean @ self.basis(x).T
+        return dot(self.basis(x), self.mean.T).T
 
     def __call__(self, x: Array) -> Mask:
         return (self.faces(x).min(0) > 0) == self.side
 
     def probability(self, x: Array) -> Array:
         """The chance of a true label at each point."""
-        A = self.basis(x).T
-        value = self.mean @ A
-        variance = ((self.root @ A) ** 2).sum(1)
+        A = self.basis(x)
+        value = dot(A, self.mean.T).T
+        variance = np.array([(dot(A, root.T) ** 2).sum(1) for root in self.root])
         variance -= value**2 / self.strength[:, None]  # to scale a face up or down does not move it
         std = np.sqrt(WIDENING**2 * np.maximum(variance, 0) + self.blur**2)
         inside = special.ndtr(value / std).prod(0)

@@ -39,5 +39,6 @@ def expected_error(
     noise = unseen_noise(table)
     variance = np.maximum(square - mean**2, (FLAT * scale) ** 2) + noise
     counted = (varies(table.Y) | (noise > 0)) & (variance > 0)
-    relative = (error + noise)[counted] / variance[counted]
-    return math.sqrt(relative.sum() / max(len(relative), 1))
+    if not counted.any():  # whatever variation the runs have not met is all error
+        return 1.0
+    return math.sqrt(np.mean((error + noise)[counted] / variance[counted]))

@@ -38,6 +38,11 @@ LEVEL_GAP = 1e-4  # values closer than this, and than ...
 LEVEL_SHARE = 1e-3  # ... this share of their column's widest gap, are one level
 
 
+def dot(A: Array, B: Array) -> Array:
+    """A @ B, by SciPy's BLAS."""
+    return blas.dgemm(1, A, B) if len(A) else np.empty((0, B.shape[1]))
+
+
 class Basis(NamedTuple):
     """Products of Legendre polynomials on a box. Calling it at x (n, d) gives the design matrix (n, M)."""
 
@@ -101,7 +106,7 @@ class Expansion(NamedTuple):
     def posterior(self, x: Array) -> tuple[Array, Array]:
         """The mean (n, m), and its variance summed over the outputs (n,), which grows fast away from the runs."""
         A = self.basis(x)
-        return blas.dgemm(1, A, self.coefficients), self.noise * leverage(A, self.root)
+        return dot(A, self.coefficients), self.noise * leverage(A, self.root)
 
     def __call__(self, x: Array) -> Array:
         """The mean (n, m). It leaves the box and the range of the runs only as far as it is sure to.
@@ -111,15 +116,15 @@ class Expansion(NamedTuple):
         terms = self.significant
         basis = self.basis.only(terms)
         c = self.coefficients[terms]
-        f = basis(x) @ c
+        f = dot(basis(x), c)
         x = np.asfortranarray(x)  # what is done column by column is then several times faster
         boxed = np.clip(x, basis.centre - basis.radius, basis.centre + basis.radius)
         overshoot = (f - np.clip(f, *self.bounds)) ** 2
         rows = np.flatnonzero((boxed != x).any(1) | (overshoot > EXACT).any(1))
-        safe = np.clip(basis(boxed[rows]) @ c, *self.bounds)
+        safe = np.clip(dot(basis(boxed[rows]), c), *self.bounds)
         step = f[rows] - safe
         size = np.clip((step**2).sum(1), EXACT**2, 1)  # capped, so that no huge step is trusted
-        variance = self.noise * ((basis(x[rows]) @ self.root[:, terms].T) ** 2).sum(1)
+        variance = self.noise * (dot(basis(x[rows]), self.root[:, terms].T) ** 2).sum(1)
         f[rows] = safe + step * (size / (size + 4 * variance))[:, None]
         return f
 
@@ -141,7 +146,7 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
         penalty = np.append(0, lam + JITTER * N)
         factor = lapack.dpotrf(gram + np.diag(penalty), lower=1)[0]
         c = lapack.dpotrs(factor, moment, lower=1)[0]
-        misfit = ((f - blas.dgemm(1, A, c)) ** 2).sum() + penalty @ (c**2).sum(1)
+        misfit = ((f - dot(A, c)) ** 2).sum() + penalty @ (c**2).sum(1)
         return lapack.dtrtri(factor, lower=1)[0], c, misfit / max(N - 1, 1) + LEAST_NOISE
 
     def deviance(lam: Array) -> tuple[float, Array]:
@@ -156,7 +161,7 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
     lam = penalties(basis.k[1:], decay)
     root, c, noise = solve(lam)
     slack = np.maximum(1 - leverage(A, root), LEAST_SLACK)
-    squares = ((f - blas.dgemm(1, A, c)) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
+    squares = ((f - dot(A, c)) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
     return Expansion(basis, c, root, noise, decay, np.append(0, lam), squares, slack, (f.min(0), f.max(0)))
 
 
@@ -166,7 +171,7 @@ def missing_terms(fit: Expansion, x: Array, f: Array) -> Indices:
     The decay cannot lead to them: a product of two inputs need not show in the effect of either.
     """
     d = x.shape[1]
-    residual = f - blas.dgemm(1, fit.basis(x), fit.coefficients)
+    residual = f - dot(fit.basis(x), fit.coefficients)
     residual = residual[:, [np.argmax((residual**2).sum(0))]]
     factors = np.vstack([np.zeros(d, np.intp), *(n * np.eye(d, dtype=np.intp) for n in range(1, SCREEN_DEGREE + 1))])
     Z = fit.basis._replace(k=factors)(x)

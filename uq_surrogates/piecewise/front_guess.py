@@ -11,8 +11,8 @@ import numpy as np
 from scipy import linalg
 
 from meacd import Array, Indices, multi_indices
-from uq_surrogates.piecewise.expansion import Basis, Expansion, expand, levels
-from uq_surrogates.piecewise.fronts import Design, Level, dot, inner, slide, solve
+from uq_surrogates.piecewise.expansion import Basis, Expansion, dot, expand, levels
+from uq_surrogates.piecewise.fronts import Design, Level, inner, slide, solve
 
 LEVEL_TERMS = 70  # at most: a cubic in 5 inputs, or a quadric in 10
 SPREAD = 2  # the standard deviation of a first level over the runs

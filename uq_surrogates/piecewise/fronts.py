@@ -18,7 +18,7 @@ from numpy.polynomial import legendre
 from scipy.linalg import blas, lapack
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.piecewise.expansion import JITTER, LEAST_NOISE, Basis, Expansion, expand, leverage
+from uq_surrogates.piecewise.expansion import JITTER, LEAST_NOISE, Basis, Expansion, dot, expand, leverage
 from uq_surrogates.piecewise.outputs import leading_components
 
 PROFILE_DEGREE = 24  # in s: a step with exponential tails needs about this many
@@ -34,11 +34,6 @@ MIN_GAIN = 0.02  # the steps end with one that cuts the misfit by less than this
 INSIDE = 0.02  # a run is inside a front where the profile has this share of its greatest steepness ...
 SWEEP = 200  # ... which is sought at this many values of s
 MIN_SLACK = 1e-6  # one minus a leverage, below which it is rounding
-
-
-def dot(A: Array, B: Array) -> Array:
-    """A @ B."""
-    return blas.dgemm(1, A, B)
 
 
 def inner(A: Array, B: Array) -> Array:
