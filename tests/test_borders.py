@@ -125,3 +125,10 @@ def test_confidence_falls_where_the_misfit_gathers():
     test = random(2000, 2)
     confidence = model.confidence(test)
     assert confidence[test[:, 0] > 0.93].mean() < confidence[test[:, 0] < 0.8].mean() - 0.1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_kink_that_is_fitted_exactly_has_a_small_error_(seed):
+    X = sample(150, [(0, 1)] * 3, seed=seed)
+    model = MEACD([(0, 1)] * 3).fit(X, np.maximum(X[:, 0] * X[:, 1] - 0.3, 0) + np.sin(X[:, 2]))
+    assert model.error_ < 1e-4

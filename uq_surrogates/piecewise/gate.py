@@ -44,12 +44,15 @@ class Crease(NamedTuple):
         return verdict
 
     def probability(self, x: Array) -> Array:
+        """The models' word counts within the band, and beyond it wherever it bears the border out."""
         chance = self.border.probability(x)
-        band = self.band(x)
-        by_models = self.crossing(x[band])
-        by_border = np.clip(chance[band], DOUBT, 1 - DOUBT)
+        in_band = np.abs(self.border.faces(x).min(0)) <= self.width
+        rows = np.flatnonzero(in_band | (np.minimum(chance, 1 - chance) > NEVER))
+        by_models = self.crossing(x[rows])
+        by_border = np.clip(chance[rows], DOUBT, 1 - DOUBT)
         both = by_models * by_border
-        chance[band] = both / (both + (1 - by_models) * (1 - by_border))
+        counts = in_band[rows] | ((by_models > 0.5) == (by_border > 0.5))
+        chance[rows[counts]] = (both / (both + (1 - by_models) * (1 - by_border)))[counts]
         return chance
 
     def crossing(self, x: Array) -> Array:
