@@ -11,6 +11,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
+from meacd import sample
 from nested_gp import GP
 from uq_surrogates.kriging import optimiser
 from uq_surrogates.kriging.emulator import Emulator
@@ -383,3 +384,19 @@ def test_any_odd_array_gives_an_answer_or_a_value_error(data, n, x_shape, y_shap
         assert np.isfinite([mean, std]).all()
         assert np.isfinite(gp.error_)
         assert np.all(np.abs(mean - y) <= 10 * std + 1e-3 * np.abs(y).max())
+
+
+def test_a_weak_input_with_no_trend_is_not_taken_for_noise():
+    def product(X):
+        return np.prod((1 + 0.6 * X[:, 1:]) ** np.linspace(-1, 1, 9), axis=1) * (1 + 0.05 * (X[:, 0] - 0.5) ** 2)
+
+    X, X_new = sample(150, [(0, 1)] * 10, seed=3), points(200, 10)
+    assert error(GP().fit(X, product(X)).predict(X_new), product(X_new)) < 1e-3
+
+
+def test_a_peak_whose_logarithm_is_simple_is_fitted_through_it():
+    def peak(X):
+        return np.exp(-4 * ((X - 0.4) ** 2).sum(axis=1))
+
+    X, X_new = sample(140, [(0, 1)] * 4, seed=140), points(200, 4)
+    assert error(GP().fit(X, peak(X)).predict(X_new), peak(X_new)) < 1e-3

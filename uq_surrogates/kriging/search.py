@@ -34,6 +34,11 @@ PLANE_LOG_NOISE = -2  # with much noise, which a start with little would fit as 
 SMOOTH = -1  # the log roughness of those two starts
 ADDITIVE_COUPLING = -4  # a logit: 2% product
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
+SOME_NOISE = 0.05  # a noise of this share of the squared error calls for a second look,
+SECOND_LOG_LENGTH = -0.5  # from lengths of at most this, counted from the log diagonal,
+SECOND_LOG_NOISE = -5  # and this much less log noise
+Y_BENDS = np.arange(-7.0, 8)  # among which the one that best evens out a skewed output is sought
+OTHER_BEND = 1.5  # a start this far from the bend already found may end elsewhere
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 # Leave-one-out errors, over the standard deviation:
@@ -140,6 +145,34 @@ def additive_start(sample: Sample, tree: Tree) -> Estimate:
     return Estimate(min(models, key=lambda model: left_out_error(model, sample)), bent=False)
 
 
+def second_look(sample: Sample, found: Candidate) -> Candidate:
+    """If the error is put down to noise, start again with the inputs that were dropped.
+
+    The first steps drop an input whose effect has no trend, and a long length has no gradient to come back by.
+    """
+    model = found.estimate.model
+    if model.noise < SOME_NOISE * found.error**2:
+        return found
+    theta = model.theta.copy()
+    theta[: model.d] = np.minimum(model.log_lengths, log_diagonal(sample.x) + SECOND_LOG_LENGTH)
+    theta[-2] += SECOND_LOG_NOISE
+    return better(found, trial(sample, Estimate(model._replace(theta=theta), found.estimate.bent)))
+
+
+def search_bends(sample: Sample, straight: Candidate) -> Candidate:
+    """The best with bends. For a skewed output they also start from the bend that makes it most nearly normal."""
+    bent = trial(sample, straight.estimate._replace(bent=True))
+    if bent.estimate.model.y_bend == 0:  # it may not move
+        return bent
+    values, slopes = bend(sample.y, Y_BENDS)  # (n, bends)
+    normal = Y_BENDS[np.argmax(np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) + TINY))]
+    if abs(normal - bent.estimate.model.y_bend) < OTHER_BEND:
+        return bent
+    model = straight.estimate.model
+    start = Estimate(model._replace(theta=np.r_[model.theta[:-2], FIRST_LOG_NOISE, normal]), bent=True)
+    return better(bent, trial(sample, start))
+
+
 def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
     """The best model on a tree, beginning with the interactions that a radial one shows."""
     first = find_tree(source.estimate.model, sample, seed)
@@ -162,12 +195,14 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
     if straight.error > MAY_HIDE_TERMS:
         plane = radial_start(d, log_diagonal(sample.x) + PLANE_LOG_LENGTH, SMOOTH, PLANE_LOG_NOISE)
         straight = better(trial(sample, plane), straight)
-    bent = trial(sample, straight.estimate._replace(bent=True))
+    bent = search_bends(sample, straight)
     radial = better(straight, bent)
     if d == 1:
         return [radial]
     # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
-    tree = search_trees(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight, seed)
+    source = second_look(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight)
+    radial = better(radial, source)
+    tree = search_trees(sample, source, seed)
     if tree.lead_over(radial) > CLEAR_LEAD:
         return [tree]
     if radial.lead_over(tree) > CLEAR_LEAD:
