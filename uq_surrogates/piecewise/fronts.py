@@ -228,6 +228,18 @@ class Front(NamedTuple):
         slopes = Design(x, self.profile.basis, self.level.basis).slopes(phi, self.c)
         return np.linalg.norm(slopes, axis=1)
 
+    def unfinished(self, x: Array) -> Array:
+        """How far, (n,), the output would go on rising past the last run's level if it did not flatten as s does."""
+        box = self.profile.basis
+        ends = np.tan(np.pi / 2 * (box.centre[-1] + box.radius[-1] * np.array([-1, 1])).clip(-1, 1))
+        phi = self.level(x)
+        last = np.clip(phi, *ends)
+        rise = np.abs(phi - last)
+        past = np.flatnonzero(rise)
+        if len(past):
+            rise[past] *= self.steepness(x[past], last[past])
+        return rise
+
     def inside(self, x: Array) -> Mask:
         """Which runs lie inside the front. Its steepest part may well lie between them."""
         phi = self.level(x)

@@ -1,8 +1,8 @@
 """How far the truth may lie from a model's mean, beyond what the model itself admits.
 
-A regression's own variance assumes that its terms are the right ones and that its misfit is alike everywhere. Three
+A regression's own variance assumes that its terms are the right ones and that its misfit is alike everywhere. Four
 things that it cannot see are added here: a misfit that gathers in one place, the shape between the levels of a coarse
-grid, and whatever lies far from all the runs.
+grid, whatever lies far from all the runs, and a front that is still rising where they end.
 """
 
 import numpy as np
@@ -16,6 +16,7 @@ NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
 SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
 REACH = 1.5  # times the widest gap from a run to the next: no new point like the runs lies further from them
 MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
+STILL_TO_COME = 2  # times what a front has already risen past the runs' values: the most that it may yet rise
 TERM_VARIANCE = 0.15  # the variance of a Legendre term with a coefficient of 1, roughly
 TINY = 1e-300
 COARSE = 12  # levels: a finer grid hides only terms that no model has
@@ -70,4 +71,8 @@ class Spread:
         mean, variance = model.posterior(x)
         variance += ((mean - prediction) ** 2).sum(1)  # beyond the runs a prediction is held back, perhaps wrongly
         variance += np.maximum(model.noise, misfit) + self.hidden(model, x) + distant
-        return prediction, np.minimum(variance, MAX_VARIANCE)
+        variance = np.minimum(variance, MAX_VARIANCE)
+        if isinstance(model, Front):  # an exponential is the foot of a front, and its tail can pass any bound
+            overshoot = np.linalg.norm(mean - np.clip(mean, *model.profile.bounds), axis=1)
+            variance += np.minimum(model.unfinished(x), STILL_TO_COME * overshoot) ** 2
+        return prediction, variance
