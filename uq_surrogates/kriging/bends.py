@@ -40,12 +40,17 @@ def by_amount(u: Array, a: Any) -> Array:
     return -u * slope / np.expm1(-a) - value / a
 
 
+def curved_part(v: Array, a: Any) -> Array:
+    """v, clipped to where `unbend` is still an exponential."""
+    margin = np.log(MAX_TURN) / np.abs(nonzero(a))
+    return np.clip(v, -margin, 1 + margin)
+
+
 def unbend(v: Array, a: Any) -> Bent:
     """The inverse of bend. Far from [0, 1] it goes on as a straight line."""
     a = nonzero(a)
     c = np.expm1(a)
-    margin = np.log(MAX_TURN) / np.abs(a)
-    near = np.clip(v, -margin, 1 + margin)
+    near = curved_part(v, a)
     rise = np.expm1(a * near)
     slope = a / c * (1 + rise)
     return Bent(rise / c + slope * (v - near), slope)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 from scipy.spatial.distance import cdist
 
-from uq_surrogates.kriging.bends import unbend
+from uq_surrogates.kriging.bends import curved_part, unbend
 from uq_surrogates.kriging.optimiser import Estimate, optimise
 from uq_surrogates.kriging.process import TINY, Process, Sample, product
 from uq_surrogates.kriging.search import choose, radial_start, residuals_of_y, with_faint_noise, without_idle_inputs
@@ -151,6 +151,7 @@ class Fit:
         mean, slope = unbend(f, y_bend)
         variance = self.process.variance(g) + self.process.factor.noise
         error = self.sigma * np.sqrt(variance[:, None] * self.local_variance(g))
+        error = np.hypot(error, f - curved_part(f, y_bend))  # the bend goes on straight there, but the output need not
         if not cautious:
             return mean, slope * error
         if y_bend == 0:

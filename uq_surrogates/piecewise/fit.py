@@ -102,7 +102,9 @@ def finish(partition: Partition, gate: Any, routing: Array) -> Fit:
     shares = np.array([output_shares(model, data.x[own], data.f[own]) for model, own in zip(models, rows, strict=True)])
     margin = float(np.clip(MARGIN * math.sqrt(partition.typical_error()), *MARGIN_LIMITS))
     errors = routed_errors(partition, routing)
-    return Fit(models, gate, partition.labels, rows, routing, errors, Spread(data.x, partition.error), shares, margin)
+    return Fit(
+        models, gate, partition.labels, rows, routing, errors, Spread(data.x, data.f, partition.error), shares, margin
+    )
 
 
 def price(partition: Partition) -> float:

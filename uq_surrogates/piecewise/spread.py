@@ -23,9 +23,10 @@ COARSE = 12  # levels: a finer grid hides only terms that no model has
 
 
 class Spread:
-    """Made from the runs x (N, d) and their left-out errors (N,). Variances are summed over the outputs."""
+    """Made from the runs x (N, d), f (N, m) and their left-out errors (N,). Variances are summed over the outputs."""
 
-    def __init__(self, x: Array, errors: Array) -> None:
+    def __init__(self, x: Array, f: Array, errors: Array) -> None:
+        self.bounds = (f.min(0), f.max(0))
         self.tree = KDTree(x)
         self.errors = np.minimum(errors, MAX_VARIANCE)
         self.reach = REACH * self.tree.query(x, [2], eps=SLOPPY)[0].max()
@@ -73,6 +74,6 @@ class Spread:
         variance += np.maximum(model.noise, misfit) + self.hidden(model, x) + distant
         variance = np.minimum(variance, MAX_VARIANCE)
         if isinstance(model, Front):  # an exponential is the foot of a front, and its tail can pass any bound
-            overshoot = np.linalg.norm(mean - np.clip(mean, *model.profile.bounds), axis=1)
+            overshoot = np.linalg.norm(mean - np.clip(mean, *self.bounds), axis=1)
             variance += np.minimum(model.unfinished(x), STILL_TO_COME * overshoot) ** 2
         return prediction, variance
