@@ -2,7 +2,7 @@
 
     python paper_examples.py                 all but Table 5, at reduced sizes, in about a minute
     python paper_examples.py meacd --full    one part, at the published sizes
-    python paper_examples.py genz            Table 5 of the ME-ACD paper: N = 50,000, which needs about 7 GB
+    python paper_examples.py genz            Table 5 of the ME-ACD paper: N = 50,000, which needs several GB
 
 Tables are printed, and figures are written to ./figures. The paper's boosted trees need scikit-learn.
 Results named after `MEACD`, `GP` or `TBCF` come from the estimators, and are in neither document.
