@@ -72,7 +72,8 @@ class Estimator:
             raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_POINTS} distinct points")
 
         self._fit(table, inputs, seed)
-        self._inputs = inputs
+        self._inputs = inputs or box_around(table.X)
+        self._assumed = inputs is None
         self._seed = seed
         self._names = names
         self._X = table.X
@@ -120,8 +121,7 @@ class Estimator:
 
     def _surface(self) -> Surface:
         self._check_fitted()
-        inputs = self._inputs or box_around(self._X)
-        return Surface(inputs, self._mean, self._outlook, self._shape, len(self._X), self._seed)
+        return Surface(self._inputs, self._mean, self._outlook, self._shape, len(self._X), self._seed)
 
     def _checked_surface(self) -> Surface:
         """The surface, if the runs can speak for its laws."""
@@ -130,7 +130,7 @@ class Estimator:
         if unknown.any():
             columns = np.flatnonzero(unknown).tolist()
             raise ValueError(f"columns {columns} of X never varied, so their effect is unknown: add runs from suggest")
-        return surface.resting_on(self._X, assumed=self._inputs is None)
+        return surface.resting_on(self._X, self._assumed)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"inputs": None if self.inputs is None else portable(self.inputs)}
