@@ -107,3 +107,13 @@ def test_runs_aimed_at_a_threshold_find_a_region_that_the_first_ones_hide():
 def test_a_y_that_was_sorted_apart_from_its_X_is_refused(Model):
     with pytest.raises(ValueError, match="another order"):
         Model().fit(pd.DataFrame(X), pd.Series(smooth(X)).sort_values())
+
+
+@pytest.mark.parametrize(("Model", "n"), [(MEACD, 50), (GP, 15)])
+def test_the_tail_of_an_exponential_counts_in_the_interval_of_its_variance(Model, n):
+    """MEACD takes it for the foot of a front, which levels off, and GP's bend goes on straight."""
+    inputs = [stats.norm()] * 3
+    rates = np.array([0.7, 0.4, 0.2])
+    runs = sample(n, inputs, seed=n)
+    low, high = Model(inputs).fit(runs, np.exp(runs @ rates)).moments().confidence_interval()
+    assert low.variance < np.exp(rates @ rates) * np.expm1(rates @ rates) < high.variance

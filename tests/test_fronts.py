@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import special
 
 from meacd import MEACD, multi_indices, sample
 from uq_surrogates.piecewise.expansion import Basis
@@ -139,11 +139,3 @@ def test_a_front_with_a_two_level_input_is_sure_only_on_those_levels():
 def test_half_a_thin_front_does_not_cost_the_border():
     x = sample(600, [(0, 1)] * 2, seed=23)  # a front through one side alone fits these runs, and is wild beyond them
     assert squared_errors(MEACD().fit(x, bifurcation(x)), bifurcation, 2).mean() < 0.02
-
-
-def test_an_exponential_taken_for_the_foot_of_a_front_is_not_sure_to_level_off():
-    inputs = [stats.norm()] * 3
-    rates = np.array([0.7, 0.4, 0.2])
-    X = sample(50, inputs, seed=50)
-    low, high = MEACD(inputs).fit(X, np.exp(X @ rates)).moments().confidence_interval()
-    assert low.variance < np.exp(rates @ rates) * np.expm1(rates @ rates) < high.variance

@@ -400,11 +400,3 @@ def test_a_peak_whose_logarithm_is_simple_is_fitted_through_it():
 
     X, X_new = sample(140, [(0, 1)] * 4, seed=140), points(200, 4)
     assert error(GP().fit(X, peak(X)).predict(X_new), peak(X_new)) < 1e-3
-
-
-def test_the_tail_of_an_exponential_counts_in_the_interval_of_its_variance():
-    inputs = [stats.norm()] * 3
-    rates = np.array([0.7, 0.4, 0.2])
-    X = sample(15, inputs, seed=15)
-    low, high = GP(inputs).fit(X, np.exp(X @ rates)).moments().confidence_interval()
-    assert low.variance < np.exp(rates @ rates) * np.expm1(rates @ rates) < high.variance

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uq_surrogates.tables import Array, Indices
+from uq_surrogates.tables import Array, Indices, finite_rows
 
 Shape = tuple[int, ...]  # of one run's result: () or (m,)
 Keys = Callable[[Array], Sequence[Hashable]]
@@ -160,7 +160,7 @@ class Runs:
     def _record(self, X: Array, results: Any) -> Array:
         batches, y, index = self._ledger
         values = read_results(results, len(X), y.shape[1:] if len(y) else None, self.label)
-        finished = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        finished = finite_rows(values)
         points, values = self._without_recorded(X[finished], values[finished])
         if len(points):
             added = dict(zip(self.keys(points), range(len(y), len(y) + len(points)), strict=True))

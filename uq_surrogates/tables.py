@@ -143,6 +143,10 @@ def read_seed(seed: Any) -> int:
     return read_count(seed, "seed")
 
 
+def finite_rows(values: Array) -> Mask:
+    return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+
+
 def varies(table: Array) -> Mask:
     """The columns whose values differ by more than rounding."""
     return np.ptp(table, axis=0) > 4 * np.spacing(np.abs(table).max(axis=0))

@@ -20,6 +20,7 @@ SEARCH_POINTS = 4096  # in each round of the search
 MAX_ROUNDS = 10  # a round gains a factor of ten or more in rarity
 ELITE = 0.1  # the share of a round's points, those nearest to the event, on which the next is centred
 N_CENTRES = 8  # for one output's event
+LLOYD_STEPS = 4  # of k-means: the centres need only be near their regions
 TEMPER = 0.5  # weights are raised to this power in clustering, so that a lesser region keeps a centre
 COMMON = 0.05  # an event of this probability needs no search
 MAX_SEARCHES = 8  # outputs whose events are searched for, spread from the rarest to the least rare
@@ -47,13 +48,13 @@ def draw_cloud(n: int, centres: Array, rng: np.random.Generator) -> Cloud:
     return Cloud(Z, np.exp(-(Z**2).sum(axis=1) / 2 - by_chunks(log_density, Z, len(means))))
 
 
-def centres_of(Z: Array, weights: Array, rng: np.random.Generator) -> Array:
+def centres_of(Z: Array, weights: Array) -> Array:
     """Up to N_CENTRES centres of the weighted points: k-means, from a start that misses no distant region."""
     weights = weights**TEMPER + np.finfo(float).tiny
     centres = Z[[weights.argmax()]]
     for _ in range(N_CENTRES - 1):
         centres = np.vstack([centres, Z[np.argmax(weights * vq(Z, centres)[1] ** 2)]])
-    for _ in range(4):
+    for _ in range(LLOYD_STEPS):
         members = (vq(Z, centres)[0] == np.arange(len(centres))[:, None]) * weights
         members = members[members.any(axis=1)]
         centres = members @ Z / members.sum(axis=1, keepdims=True)
@@ -83,7 +84,7 @@ def find_event(surface: Surface, above: Array, below: Array, rng: np.random.Gene
         for round in range(MAX_ROUNDS):
             level = max(np.quantile(margin, ELITE), 0)
             elite = margin < level if (margin < level).any() else margin <= level  # a plateau shows no way down
-            centres = centres_of(cloud.Z[elite], cloud.weights[elite], rng)
+            centres = centres_of(cloud.Z[elite], cloud.weights[elite])
             if level == 0 and round > 0:
                 break
             cloud = draw_cloud(SEARCH_POINTS, centres, rng)

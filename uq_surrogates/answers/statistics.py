@@ -58,9 +58,9 @@ class SobolResult(SobolIndices):
     def confidence_interval(self, confidence_level: float = 0.95) -> tuple[SobolIndices, SobolIndices]:
         """The low and the high end for the simulator's indices."""
         reach = normal_quantile(confidence_level) * self.standard_error
-        return SobolIndices(*np.clip(np.array(self) - reach, 0, 1)), SobolIndices(
-            *np.clip(np.array(self) + reach, 0, 1)
-        )
+        low = np.clip(np.array(self) - reach, 0, 1)
+        high = np.clip(np.array(self) + reach, 0, 1)
+        return SobolIndices(*low), SobolIndices(*high)
 
 
 class Pilot(NamedTuple):
@@ -68,7 +68,7 @@ class Pilot(NamedTuple):
 
     widths: Array  # (d,): the standard deviations with which to draw the inputs' normal scores
     centre: Array
-    units: Array  # the standard deviation of g, or that of e if it is larger
+    units: Array  # the standard deviation of g, or its size if it is constant
     mean_error: Array  # the standard error of E[e]
     product_error: Array  # that of E[(g - centre) e]
     squared_error: Array  # E[e²]

@@ -14,11 +14,11 @@ from uq_surrogates.answers.surface import Outlook, Surface
 from uq_surrogates.coverage import uncovered_share
 from uq_surrogates.inputs import Inputs, quasi_uniform
 from uq_surrogates.network.failures import FailureRegion
-from uq_surrogates.network.logbook import Logbook, evaluate, finite_rows, split
+from uq_surrogates.network.logbook import Logbook, evaluate, split
 from uq_surrogates.network.nodes import Emulated, Formula
 from uq_surrogates.network.wiring import final_codes, leading_to
 from uq_surrogates.runs import Shape
-from uq_surrogates.tables import Array, Mask, by_chunks, varies
+from uq_surrogates.tables import Array, Mask, by_chunks, finite_rows, varies
 
 N_SURVEY = 512  # points that follow the laws, on which each result's shape, spread and mean error are found
 UNKNOWN = 2.0  # the error bar where a code fails, in standard deviations of the result: wider than its whole spread

@@ -17,7 +17,7 @@ from uq_surrogates.kriging.emulator import MAX_RUNS, MIN_RUNS
 from uq_surrogates.laws import Law
 from uq_surrogates.network.wiring import Wiring, leading_to, read_target
 from uq_surrogates.runs import Runs, Shape, exact_keys, read_results
-from uq_surrogates.tables import Array, Mask, read_numbers
+from uq_surrogates.tables import Array, finite_rows, read_numbers
 
 Arguments = tuple[Array, ...]
 
@@ -34,10 +34,6 @@ def split(X: Array, shapes: Sequence[Shape]) -> Arguments:
     """From arguments side by side to a tuple."""
     edges = np.cumsum([math.prod(shape) for shape in shapes])
     return tuple(part.reshape(len(X), *shape) for part, shape in zip(np.hsplit(X, edges[:-1]), shapes, strict=True))
-
-
-def finite_rows(values: Array) -> Mask:
-    return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
 
 
 def describe(sources: Sequence[str], arguments: Arguments) -> str:

@@ -10,10 +10,10 @@ from nested_gp import Code, GaussianProcess
 from uq_surrogates.answers.surface import TINY
 from uq_surrogates.kriging.emulator import MAX_FEATURES, MAX_VECTOR, MIN_RUNS, Emulator, own_size
 from uq_surrogates.network.curves import WIDE, Affine, View, ranges, skeleton
-from uq_surrogates.network.logbook import evaluate, finite_rows, split
+from uq_surrogates.network.logbook import evaluate, split
 from uq_surrogates.repeats import average
 from uq_surrogates.runs import Shape, exact_keys
-from uq_surrogates.tables import Array, Indices
+from uq_surrogates.tables import Array, Indices, finite_rows
 
 STEP = 1.9599  # standard deviations by which a formula's arguments are moved: the reach of a 95% interval
 
