@@ -596,13 +596,13 @@ def fit_meacd(
 
 
 if TYPE_CHECKING:
-    from uq_surrogates.inputs import sample as sample
-    from uq_surrogates.piecewise.model import MEACD as MEACD
+    from uq_surrogates.core.inputs import sample as sample
+    from uq_surrogates.models.piecewise.model import MEACD as MEACD
 
 
 def __getattr__(name: str) -> Any:
     """Hand out `MEACD`, the estimator that needs no settings, and `sample`, from the package built on this file."""
-    homes = {"MEACD": "uq_surrogates.piecewise.model", "sample": "uq_surrogates.inputs"}
+    homes = {"MEACD": "uq_surrogates.models.piecewise.model", "sample": "uq_surrogates.core.inputs"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("uq_surrogates") is None:

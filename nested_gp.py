@@ -483,12 +483,12 @@ def fit_nested_gp(
 # The estimators that need no settings are built on this file, and handed out from the package on first use.
 
 if TYPE_CHECKING:
-    from uq_surrogates.kriging.gp import GP as GP
-    from uq_surrogates.network.model import NestedGP as NestedGP
+    from uq_surrogates.models.kriging.gp import GP as GP
+    from uq_surrogates.models.network.model import NestedGP as NestedGP
 
 
 def __getattr__(name: str) -> Any:
-    homes = {"GP": "uq_surrogates.kriging.gp", "NestedGP": "uq_surrogates.network.model"}
+    homes = {"GP": "uq_surrogates.models.kriging.gp", "NestedGP": "uq_surrogates.models.network.model"}
     if name not in homes:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("uq_surrogates") is None:

@@ -315,7 +315,7 @@ def fit_tbcf(
 
 
 if TYPE_CHECKING:
-    from uq_surrogates.tensor.model import TBCF as TBCF
+    from uq_surrogates.models.tensor.model import TBCF as TBCF
 
 
 def __getattr__(name: str) -> Any:
@@ -324,4 +324,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("uq_surrogates") is None:
         raise ImportError("TBCF needs the uq_surrogates folder: copy it beside this file, or install uq-surrogates")
-    return importlib.import_module("uq_surrogates.tensor.model").TBCF
+    return importlib.import_module("uq_surrogates.models.tensor.model").TBCF

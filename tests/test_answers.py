@@ -9,7 +9,7 @@ from scipy import special, stats
 from uq_surrogates.answers.probability import probability
 from uq_surrogates.answers.statistics import moments, sobol_indices
 from uq_surrogates.answers.surface import Outlook, Surface
-from uq_surrogates.inputs import read_inputs
+from uq_surrogates.core.inputs import read_inputs
 
 NORMAL = stats.norm()
 

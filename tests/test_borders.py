@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from meacd import MEACD, sample
-from uq_surrogates.piecewise.borders import fit_border, propagate
-from uq_surrogates.piecewise.expansion import Basis
-from uq_surrogates.piecewise.gate import tournament
+from uq_surrogates.models.piecewise.borders import fit_border, propagate
+from uq_surrogates.models.piecewise.expansion import Basis
+from uq_surrogates.models.piecewise.gate import tournament
 
 
 def design(n, d, seed=0):

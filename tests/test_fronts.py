@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from meacd import MEACD, multi_indices, sample
-from uq_surrogates.piecewise.expansion import Basis
-from uq_surrogates.piecewise.fronts import Design, Level, fit_front
+from uq_surrogates.models.piecewise.expansion import Basis
+from uq_surrogates.models.piecewise.fronts import Design, Level, fit_front
 
 
 def design(n, d):

@@ -13,8 +13,8 @@ from scipy import optimize, stats
 
 from meacd import sample
 from nested_gp import GP
-from uq_surrogates.kriging import optimiser
-from uq_surrogates.kriging.emulator import Emulator
+from uq_surrogates.models.kriging import optimiser
+from uq_surrogates.models.kriging.emulator import Emulator
 
 
 def points(n, d=2, seed=0):

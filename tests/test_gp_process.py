@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from uq_surrogates.kriging.bends import bend, unbend
-from uq_surrogates.kriging.fit import farthest_first, sketch
-from uq_surrogates.kriging.kernels import Radial, Tree, profile
-from uq_surrogates.kriging.likelihood import restricted_likelihood
-from uq_surrogates.kriging.process import Model, Process, Sample
+from uq_surrogates.models.kriging.bends import bend, unbend
+from uq_surrogates.models.kriging.fit import farthest_first, sketch
+from uq_surrogates.models.kriging.kernels import Radial, Tree, profile
+from uq_surrogates.models.kriging.likelihood import restricted_likelihood
+from uq_surrogates.models.kriging.process import Model, Process, Sample
 
 TREE = Tree(np.array([[0, 2], [1, 3]]))  # (1, (0, 2))
 KERNELS = [(Radial(), 1), (TREE, 7)]  # and their numbers of settings

@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 from meacd import sample
-from uq_surrogates.inputs import portable, read_inputs
-from uq_surrogates.laws import exact_ppf, read_law
+from uq_surrogates.core.inputs import portable, read_inputs
+from uq_surrogates.core.laws import exact_ppf, read_law
 
 U = (np.arange(2000) + 0.5) / 2000
 CONTINUOUS = {

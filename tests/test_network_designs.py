@@ -10,7 +10,7 @@ from scipy.spatial.distance import pdist
 from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, fresh_model, points, without_functions
 
 from nested_gp import Code, NestedGP, minimax
-from uq_surrogates.network import goals
+from uq_surrogates.models.network import goals
 
 
 def test_the_start_is_a_latin_hypercube_with_small_gaps():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from uq_surrogates.piecewise.decay import first_decay, likeliest_terms, penalties
-from uq_surrogates.piecewise.expansion import Basis, expand
-from uq_surrogates.piecewise.outputs import group_outputs
-from uq_surrogates.piecewise.partition import nearest_others, neighborhoods
+from uq_surrogates.models.piecewise.decay import first_decay, likeliest_terms, penalties
+from uq_surrogates.models.piecewise.expansion import Basis, expand
+from uq_surrogates.models.piecewise.outputs import group_outputs
+from uq_surrogates.models.piecewise.partition import nearest_others, neighborhoods
 
 
 def random(*shape, seed=0):

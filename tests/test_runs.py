@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from uq_surrogates.runs import Runs
+from uq_surrogates.core.runs import Runs
 
 X = np.arange(5.0)[:, None]
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from meacd import sample
-from uq_surrogates.repeats import merge_repeats
-from uq_surrogates.tables import read_numbers, read_points
+from uq_surrogates.core.repeats import merge_repeats
+from uq_surrogates.core.tables import read_numbers, read_points
 
 FRAME = pd.DataFrame({"remark": ["ok", None], "b": [3, 4], "a": [1.0, 2.0]})
 SECONDS = pd.Series(pd.to_timedelta([1, None], unit="s"))

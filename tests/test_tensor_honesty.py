@@ -10,8 +10,8 @@ from scipy import stats
 from tensor_cases import BOREHOLE, ISHIGAMI, UNIT, Recorder, borehole, error, ishigami, linear, sine_of_sum
 
 from tbcf import TBCF
-from uq_surrogates.tensor import hybrid
-from uq_surrogates.tensor.validation import corner_design
+from uq_surrogates.models.tensor import hybrid
+from uq_surrogates.models.tensor.validation import corner_design
 
 
 @pytest.fixture

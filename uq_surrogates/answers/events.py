@@ -12,8 +12,8 @@ from scipy.cluster.vq import vq
 from scipy.spatial.distance import cdist
 
 from uq_surrogates.answers.surface import Surface
-from uq_surrogates.inputs import quasi_uniform
-from uq_surrogates.tables import Array, by_chunks
+from uq_surrogates.core.inputs import quasi_uniform
+from uq_surrogates.core.tables import Array, by_chunks
 
 WIDENINGS = np.array([0, 1.8, 3.6])  # the parts at the origin have a standard deviation of 1 + this / √d
 SEARCH_POINTS = 4096  # in each round of the search

@@ -6,9 +6,9 @@ from scipy.spatial import KDTree
 
 from uq_surrogates.answers.events import draw_cloud, find_event, margins
 from uq_surrogates.answers.surface import TINY, Outlook, Surface
-from uq_surrogates.inputs import quasi_uniform
-from uq_surrogates.laws import REACH
-from uq_surrogates.tables import Array, by_chunks
+from uq_surrogates.core.inputs import quasi_uniform
+from uq_surrogates.core.laws import REACH
+from uq_surrogates.core.tables import Array, by_chunks
 
 THRESHOLD_CANDIDATES = 2**13  # at least, since few of them lie near the threshold
 SHORTLIST = 2048  # of the most promising candidates, and as many at random, from which the runs are picked

@@ -7,7 +7,7 @@ import numpy as np
 
 from uq_surrogates.answers.events import draw_cloud, find_event, margins
 from uq_surrogates.answers.surface import Surface, normal_quantile
-from uq_surrogates.tables import Array, chunks
+from uq_surrogates.core.tables import Array, chunks
 
 N_POINTS = 2**16  # on which the predictions are counted
 DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special, stats
 
 from uq_surrogates.answers.surface import TINY, Surface, normal_quantile
-from uq_surrogates.inputs import quasi_uniform
-from uq_surrogates.tables import Array, by_chunks, chunks
+from uq_surrogates.core.inputs import quasi_uniform
+from uq_surrogates.core.tables import Array, by_chunks, chunks
 
 PILOT_POINTS = 2048  # that find the scale of the output, the tails that matter and the surrogate's error
 PILOT_NUMBERS = 2**22  # 32 MB: with thousands of outputs the pilot has fewer points

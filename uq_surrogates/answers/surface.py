@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from uq_surrogates.coverage import uncovered_share
-from uq_surrogates.inputs import Inputs
-from uq_surrogates.tables import Array, read_numbers
+from uq_surrogates.core.coverage import uncovered_share
+from uq_surrogates.core.inputs import Inputs
+from uq_surrogates.core.tables import Array, read_numbers
 
 TINY = 1e-300
 MISTRUST = 0.1  # the chance given to the error bars being too narrow, as they are where a feature has not been seen

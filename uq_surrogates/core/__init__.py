@@ -1,0 +1,1 @@
+"""What every model and every answer rests on: tables, laws, runs, transforms and the model's interface."""

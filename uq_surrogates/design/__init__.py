@@ -1,0 +1,1 @@
+"""The next runs, for any model and any answer."""

@@ -1,0 +1,56 @@
+"""Bends: the shifted logarithms through which inputs and outputs pass before a kernel sees them.
+
+    bend(u, a) = log(1 + (exp(a) - 1) u) / a
+
+A bend maps [0, 1] onto itself, and is the identity at a = 0. It makes sums of the products and powers that physics is
+full of.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uq_surrogates.core.tables import Array
+
+SLIGHTEST = 1e-7  # the formulas are 0/0 at a = 0, so this bend stands in for none
+MAX_TURN = 4  # outside [0, 1] a slope changes by at most this factor; from there on, the curve is a straight line
+
+
+class Bent(NamedTuple):
+    value: Array
+    slope: Array
+
+
+def nonzero(a: Any) -> Array:
+    return np.where(np.abs(a) < SLIGHTEST, SLIGHTEST, a)
+
+
+def bend(u: Array, a: Any) -> Bent:
+    """Short of its pole, the logarithm goes on as a straight line."""
+    a = nonzero(a)
+    c = np.expm1(a)
+    t = np.maximum(c * u, np.minimum(1, 1 + c) / MAX_TURN - 1)
+    return Bent((np.log1p(t) + (c * u - t) / (1 + t)) / a, c / a / (1 + t))
+
+
+def by_amount(u: Array, a: Any) -> Array:
+    """The derivative of bend(u, a) by a, for u in [0, 1]."""
+    a = nonzero(a)
+    value, slope = bend(u, a)
+    return -u * slope / np.expm1(-a) - value / a
+
+
+def curved_part(v: Array, a: Any) -> Array:
+    """v, clipped to where `unbend` is still an exponential."""
+    margin = np.log(MAX_TURN) / np.abs(nonzero(a))
+    return np.clip(v, -margin, 1 + margin)
+
+
+def unbend(v: Array, a: Any) -> Bent:
+    """The inverse of bend. Far from [0, 1] it goes on as a straight line."""
+    a = nonzero(a)
+    c = np.expm1(a)
+    near = curved_part(v, a)
+    rise = np.expm1(a * near)
+    slope = a / c * (1 + rise)
+    return Bent(rise / c + slope * (v - near), slope)

@@ -1,0 +1,166 @@
+"""Fitting one process to its runs, with error bars as wide as its leave-one-out errors call for."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+from scipy.spatial.distance import cdist
+
+from uq_surrogates.core.tables import Array, Indices
+from uq_surrogates.models.kriging.bends import curved_part, unbend
+from uq_surrogates.models.kriging.optimiser import Estimate, optimise
+from uq_surrogates.models.kriging.process import TINY, Process, Sample, product
+from uq_surrogates.models.kriging.search import (
+    choose,
+    radial_start,
+    residuals_of_y,
+    with_faint_noise,
+    without_idle_inputs,
+)
+
+REGROWTH = 1.5  # a refit searches afresh once the runs have grown by this factor
+N_SKETCH = 8  # columns that stand for a wider output in the likelihood
+UNKNOWN_LENGTH = 0.25  # of the spacing of runs that are all equal: doubt returns between them
+
+CROWD_DROP = 0.2  # the runs' spacing falls by this factor as their number doubles; evenly spread, by 0.5 at most
+CROWD_SHARE = 0.25  # fewer runs than this in crowds do no harm
+MIN_SPREAD = 10  # runs, and one more per input, that never count as crowded
+TELLING = 0.7  # crowded runs whose misses are this large beside the others' have something to say
+
+# Hyperparameters that have seen every run make leave-one-out errors too small, the more so the more they have learnt.
+OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
+DOUBT = 0.4  # and this much more for the error bars, since the factor itself is uncertain
+MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
+LEVEL = 0.975  # the quantile at which Student's law is matched
+REACH = 2  # standard deviations at which a bent interval is measured
+N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
+LOCAL_SHARE = 0.85  # of a variance is set by the misses nearby; the rest allows for trouble that no run has met
+
+
+class Choice(NamedTuple):
+    """What a search found, for a refit to start from."""
+
+    estimate: Estimate
+    n_runs: int  # at the time of the search
+
+    def is_recent(self, n: int) -> bool:
+        return n < REGROWTH * self.n_runs
+
+
+def rms(values: Array, axis: int | None = None) -> Array:
+    return np.sqrt(np.mean(values**2, axis=axis))
+
+
+def farthest_first(x: Array) -> tuple[Indices, int]:
+    """An order in which each run is the farthest from those before it, and how many runs come before the crowds.
+
+    A *crowd* is what an optimiser leaves: runs far closer together than the rest.
+    """
+    n, d = x.shape
+    distances = cdist(x, x)
+    order = [int(distances.sum(axis=0).argmax())]
+    gaps = distances[order[0]].copy()
+    spacings = [np.inf]
+    for _ in range(n - 1):
+        gaps[order[-1]] = -1
+        order.append(int(gaps.argmax()))
+        spacings.append(gaps[order[-1]])
+        np.minimum(gaps, distances[order[-1]], out=gaps)
+    for k in range(MIN_SPREAD + d, int((1 - CROWD_SHARE) * n)):
+        if spacings[k] < CROWD_DROP * spacings[k // 2]:
+            return np.array(order), k
+    return np.array(order), n
+
+
+def sketch(sample: Sample) -> Sample:
+    """A few columns with about the likelihood of all: the principal components, the lesser added to the greater."""
+    if sample.y.shape[1] <= N_SKETCH:
+        return sample
+    shapes, sizes, _ = np.linalg.svd(sample.y - sample.y.mean(axis=0), full_matrices=False)
+    into = np.arange(len(sizes))[:, None] % N_SKETCH == np.arange(N_SKETCH)
+    return sample._replace(y=shapes * sizes @ into, scatter=sample.scatter.sum(axis=1, keepdims=True))
+
+
+def decide(sample: Sample, seed: int, start: Choice | None) -> Choice:
+    """The model of runs that stand farthest first."""
+    n, d = sample.x.shape
+    if not sample.y.any() and not sample.scatter.any():
+        return Choice(radial_start(d, np.log(UNKNOWN_LENGTH) - np.log(n) / d), n_runs=0)
+    if start is not None and start.is_recent(n):
+        return start._replace(estimate=optimise(sample, with_faint_noise(sample, start.estimate)))
+    return Choice(choose(sample, seed), n)
+
+
+def decide_among_crowds(sample: Sample, n_spread: int, seed: int, start: Choice | None) -> tuple[Choice, int]:
+    """The model, and how many of the first runs it rests on.
+
+    The runs of a crowd predict each other down to rounding. The likelihood would take that for a tiny variance, and
+    shorten the lengths to suit. So they help to choose the model only if they show noise or finer features.
+    """
+    choice = decide(sample.take(slice(n_spread)), seed, start)
+    if n_spread < len(sample.x):
+        residuals, spread = Process(choice.estimate.model, sample).left_out()
+        misses = residuals / spread
+        if rms(misses[n_spread:]) > TELLING * rms(misses[:n_spread]):
+            return decide(sample, seed, start), len(sample.x)
+    return choice, n_spread
+
+
+class Fit:
+    """A process with calibrated error bars, for outputs that share a kernel.
+
+    A run's *miss* is its leave-one-out residual over the spread predicted for it. `misses` and `left_out`, the honest
+    residuals of y, are (n, m). `sigma`, (m,), scales the process's spread to the RMS error to expect, and error bars
+    are `caution` times as wide.
+    """
+
+    def __init__(self, sample: Sample, seed: int, start: Choice | None = None) -> None:
+        order, n_spread = farthest_first(sample.x)
+        sample = sample.take(order)
+        few = sketch(sample)
+        self.choice, n = decide_among_crowds(few, n_spread, seed, start)
+        self.process = Process(without_idle_inputs(self.choice.estimate.model, few), sample)
+        residuals, spread = self.process.left_out()
+        misses = residuals / spread
+
+        complexity = min(self.choice.estimate.complexity / n, MAX_COMPLEXITY)
+        optimism = np.exp(OPTIMISM * complexity)
+        likeliest = self.process.sigma * np.sqrt((len(order) - 1) / (n - 1))  # to which a crowd adds nothing
+        self.sigma = optimism * np.maximum(rms(misses[:n], axis=0), likeliest)
+        # The few largest errors decide the scale, so the interval is Student's, with about √n degrees of freedom.
+        self.caution = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), LEVEL) / special.ndtri(LEVEL)
+        given_order = np.argsort(order)
+        self.left_out = optimism * residuals_of_y(self.process.model, sample.y, residuals)[given_order]
+        self.misses = misses[given_order]
+
+        # For local_variance: each run's squared miss beside the mean, and the variogram at which "nearby" ends.
+        squares = misses[:n] ** 2 + TINY
+        self._trouble = 1 - LOCAL_SHARE + LOCAL_SHARE * squares / squares.mean(axis=0)
+        z = self.process.z[:, :n]
+        nearest = np.sort(self.process.model.variogram(z, z))[:, : 1 + N_NEARBY]
+        self._nearby = np.median(nearest[:, -1]) + TINY
+
+    def local_variance(self, g: Array) -> Array:
+        """How the variance at some points compares with the usual, (a, m), given their variogram to the runs.
+
+        It is a mean of the runs' squared misses, in which only those nearby count for much.
+        """
+        closeness = self._nearby / (g[:, : len(self._trouble)] + self._nearby)
+        weights = closeness * closeness * closeness + TINY
+        return product(weights, self._trouble) / weights.sum(axis=1, keepdims=True)
+
+    def posterior(self, x: Array, cautious: bool) -> tuple[Array, Array]:
+        """The mean, (a, m), and about it a new run's error bar, or if not cautious its RMS error."""
+        g = self.process.to_runs(x)
+        y_bend = self.process.model.y_bend
+        f = self.process.latent(g)
+        mean, slope = unbend(f, y_bend)
+        variance = self.process.variance(g) + self.process.factor.noise
+        error = self.sigma * np.sqrt(variance[:, None] * self.local_variance(g))
+        error = np.hypot(error, f - curved_part(f, y_bend))  # the bend goes on straight there, but the output need not
+        if not cautious:
+            return mean, slope * error
+        if y_bend == 0:
+            return mean, self.caution * error
+        longer_side = unbend(f + np.copysign(REACH * self.caution * error, y_bend), y_bend).value - mean
+        return mean, np.abs(longer_side) / REACH
