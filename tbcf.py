@@ -17,8 +17,8 @@ reduce each Ĥ_α to the principal subspace U_α that y needs. The surrogate ŷ 
     >>> bool(abs(y_hat(x) - y(x))[0] < 1e-8)
     True
 
-Nothing here estimates the error, so test ŷ on fresh runs. This file needs only NumPy and SciPy; `TBCF`, which finds
-the tree, ranks and degrees and validates them, also needs the package.
+What goes beyond the slides is marked "Ours". Nothing here estimates the error, so test ŷ on fresh runs. This file needs
+only NumPy and SciPy; `TBCF`, which finds the tree, ranks and degrees and validates them, also needs the package.
 """
 
 import importlib.util
@@ -96,7 +96,7 @@ def leja_criterion(x: Array, mass: Array, points: Array) -> Array:
 
 
 def add_leja_point(x: Array, mass: Array, points: Array) -> Array:
-    """The points and one more, by Leja's rule: our reading of "well-chosen" at a leaf."""
+    """The points and one more, by Leja's rule. Ours: the slides only ask for "well-chosen" points."""
     return np.append(points, x[np.argmax(leja_criterion(x, mass, points))])
 
 
@@ -157,7 +157,7 @@ def kron_dot(matrices: Sequence[Array], Z: Array) -> Array:
 def projector(B: Array) -> Array:
     """For a basis' values B, (P, Q): the matrix from values z to the c that minimises Σ_p ((B c - z)_p / ‖B_p‖)².
 
-    The division is our addition, with no effect if P = Q. It keeps a point in a tail from ruling the fit.
+    Ours: the slides have no weights 1 / ‖B_p‖. They keep a point in a tail from ruling the fit, and cancel if P = Q.
     """
     norms = np.linalg.norm(B, axis=1) + TINY
     return np.linalg.pinv(B / norms[:, None]) / norms
@@ -193,13 +193,13 @@ def principal_subspace(y: Function, space: Space, samples: Array, rank: int) -> 
     # 2. The space gives the orthonormal basis v_1 ... v_Q, and P well-chosen values of x_α.
     x = cross(space.alpha, space.points, samples).reshape(-1, len(space.alpha))
     # 3. Ŵ gathers the least-squares coefficients of each x_α ↦ z(x_α, x_{α^c}^(m)).
-    Z = run(y, x).reshape(len(space.points), -1)  # each component of a vector y has its own columns
+    Z = run(y, x).reshape(len(space.points), -1)  # Ours: each component of a vector y has its own columns
     W = least_squares(space, Z)
     # 4. With Ŵ = U S Vᵀ, Û_α is spanned by the functions Σ_q U[q, k] v_q, for k = 1 ... r.
     return leading_singular_vectors(W, rank)
 
 
-# "Well-chosen" points above the leaves: the slides leave them open, and this rule is ours
+# "Well-chosen" points above the leaves. Ours: the slides give neither this rule nor its weights
 
 
 def importance(projectors: Sequence[Array]) -> Array:
@@ -224,7 +224,7 @@ def well_chosen(B: Array, n_points: int) -> list[int]:
 def subspace(space: Space, U: Array, extra_points: int = 0) -> Space:
     """Û_α as a space in its turn. Its r functions need only r of the P points, and the extra ones."""
     B = kron_dot(space.factors, U)
-    weights = importance([projector(factor) for factor in space.factors])
+    weights = importance([projector(factor) for factor in space.factors])  # Ours: they favour the likely points
     chosen = well_chosen(weights[:, None] * B, U.shape[1] + extra_points)
     return Space(space.alpha, lambda x: U.T @ space.basis(x), space.points[chosen], [B[chosen]])
 
@@ -273,7 +273,7 @@ def fit_tbcf(
         raise ValueError(f"rank must be 1 or more, and a dict's keys must be among {nodes}")
     if min(degree, extra_points, extra_samples) < 0:
         raise ValueError("degree, extra_points and extra_samples must be 0 or more")
-    # Our choice: all nodes share one draw of samples.
+    # Ours: all nodes share one draw of samples.
     scores = np.random.default_rng(seed).standard_normal((max(ranks.values(), default=0) + extra_samples, d))
     samples = np.column_stack([law.ppf(special.ndtr(scores[:, i])) for i, law in enumerate(laws)])
 

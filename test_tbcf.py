@@ -183,6 +183,15 @@ def test_sons_come_before_their_father_and_each_costs_P_times_M_runs():
     assert list(map(len, batches)) == [*[at_leaf] * 3, at_node, at_node, at_leaf, at_leaf, at_node, at_root]
 
 
+def test_a_leaf_takes_a_distinct_value_for_each_polynomial_and_each_extra_point():
+    y, batches = recorded(lambda x: x[:, 0] ** 2)
+    five_values = [stats.randint(0, 5)]
+    fit_tbcf(y, five_values, (0,), {}, degree=2, extra_points=2)
+    assert sorted(batches[0][:, 0]) == [0, 1, 2, 3, 4]
+    with pytest.raises(ValueError, match="too few distinct values"):
+        fit_tbcf(y, five_values, (0,), {}, degree=2, extra_points=3)
+
+
 def test_the_tree_decides_the_rank_that_is_needed():
     def y(x):
         return np.exp(x[:, 0] * x[:, 2]) * np.exp(x[:, 1] * x[:, 3])
