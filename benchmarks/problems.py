@@ -1,4 +1,4 @@
-"""Irregular functions, smooth ones and networks of codes, kept apart from those on which defaults are chosen."""
+"""Irregular functions, smooth ones and networks of codes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
