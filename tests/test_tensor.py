@@ -91,6 +91,29 @@ def test_scipys_newer_laws():
     assert TBCF(lambda X: X.sum(axis=1), laws).fit().moments().mean == pytest.approx(1)
 
 
+# Skewed inputs, and outputs over decades
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sigma", [0.3, 0.5, 1])
+def test_a_power_law_of_lognormals_takes_few_runs(sigma):
+    powers = np.array([1.3, -0.7, 0.6, -1.4])
+    model = TBCF(lambda X: np.prod(X**powers, axis=1), [stats.lognorm(sigma)] * 4).fit(tol=1e-3, budget=200)
+    log_variance = sigma**2 * powers @ powers
+    assert model.moments().mean == pytest.approx(np.exp(log_variance / 2), rel=1e-3)
+    assert model.moments().variance == pytest.approx(np.exp(log_variance) * np.expm1(log_variance), rel=1e-2)
+
+
+@pytest.mark.parametrize("law", [stats.lognorm(0.8, loc=-3), stats.loguniform(1e-2, 1e2), stats.expon(0.2)])
+def test_a_skewed_input_serves_a_root_and_a_polynomial_alike(law):
+    def function(X):
+        return np.sqrt(X[:, 0] - min(law.support()[0], 0)) * X[:, 1] ** 2
+
+    model = TBCF(function, [law] * 2).fit(tol=1e-5, budget=100)
+    assert error(model, function, [law] * 2) < 3e-5
+    assert model.degrees_[1] <= 4
+
+
 # Discrete inputs
 
 

@@ -198,6 +198,15 @@ def test_the_interval_of_a_probability_holds_and_closes_in(threshold):
     assert widths[1] < min(widths[0], 0.2 * stats.norm.sf(threshold))
 
 
+@pytest.mark.usefixtures("network_only")
+def test_the_interval_of_a_mean_is_useful_where_polynomials_run_wild_in_the_tails():
+    law = stats.lognorm(0.7)
+    model = TBCF(lambda X: np.sin(X[:, 0]) + 1 / X[:, 1], [law] * 2).fit(tol=0, budget=150)
+    low, high = model.moments().confidence_interval()
+    x = law.ppf((np.arange(10**5) + 0.5) / 10**5)
+    assert low.mean < np.sin(x).mean() + law.mean() < high.mean < low.mean + 0.5
+
+
 def test_a_fit_that_nothing_validates_claims_nothing():
     model = TBCF(ishigami, ISHIGAMI).fit(tree=linear(3), rank=1, degree=2)
     low, high = model.sobol_indices().confidence_interval()

@@ -1,4 +1,4 @@
-"""The slides' method for a given tree, rank and degree: the reference's steps, with a level of the tree to a batch."""
+"""The slides' method, given tree, rank and degree: the reference's steps, with nodes of one height in a batch."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from uq_surrogates.core.tables import Array
 from uq_surrogates.models.tensor.marginals import Marginal, from_scores
 from uq_surrogates.models.tensor.network import Network
 from uq_surrogates.models.tensor.simulator import Run, cross
-from uq_surrogates.models.tensor.trees import Tree, levels
+from uq_surrogates.models.tensor.trees import Tree, by_height
 
 
 def plan(marginals: Sequence[Marginal], tree: Tree, rank: int, degree: int) -> tuple[list[int], int]:
@@ -46,23 +46,23 @@ def fit_fixed(run: Run, marginals: Sequence[Marginal], tree: Tree, rank: int, de
         (y,) = run([X])
         return y / (np.abs(y).max(axis=0) + tbcf.TINY)
 
-    polynomials = []
+    bases = []
     spaces = {}
     for leaf, marginal in enumerate(marginals):
         points = np.array([marginal.median])
         for _ in range(min(degree, marginal.max_degree)):
             points = marginal.extend(points)
-        polynomials.append(marginal.polynomials(points))
-        spaces[leaf] = tbcf.leaf_space(np.arange(d) == leaf, polynomials[leaf], points)
+        bases.append(marginal.basis(points))
+        spaces[leaf] = tbcf.leaf_space(np.arange(d) == leaf, bases[leaf].polynomials, points)
 
     cores = {}
-    for level in levels(tree)[:-1]:
-        for node in level:
+    for layer in by_height(tree)[:-1]:
+        for node in layer:
             if tree[node]:
                 spaces[node] = tbcf.tensor_product([spaces[child] for child in tree[node]])
-        reduced = [node for node in level if ranks[node] < len(spaces[node].points)]
+        reduced = [node for node in layer if ranks[node] < len(spaces[node].points)]
         run([cross(spaces[node].alpha, spaces[node].points, samples) for node in reduced])  # found again below
-        for node in level:
+        for node in layer:
             if node in reduced:
                 cores[node] = tbcf.principal_subspace(balanced, spaces[node], samples, ranks[node])
                 spaces[node] = tbcf.subspace(spaces[node], cores[node])
@@ -72,4 +72,4 @@ def fit_fixed(run: Run, marginals: Sequence[Marginal], tree: Tree, rank: int, de
     root = tbcf.tensor_product([spaces[child] for child in tree[-1]])
     (y,) = run([root.points])
     cores[len(tree) - 1] = tbcf.least_squares(root, y)
-    return Network(tree, polynomials, [cores[node] for node in range(len(tree))])
+    return Network(tree, bases, [cores[node] for node in range(len(tree))])

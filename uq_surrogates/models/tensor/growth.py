@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -10,27 +11,17 @@ from uq_surrogates.core.tables import Array
 from uq_surrogates.models.tensor import probes, trees
 from uq_surrogates.models.tensor.marginals import from_scores
 from uq_surrogates.models.tensor.network import Network
-from uq_surrogates.models.tensor.nodes import Leaf, add_functions, plant, update
+from uq_surrogates.models.tensor.nodes import ROUNDING, Leaf, add_functions, plant, update
 from uq_surrogates.models.tensor.simulator import BudgetSpent
 from uq_surrogates.models.tensor.validation import Validation
 
-ROUNDING = 1e-15  # of the outputs' size: no gain below this is real
 ANCHOR_SCORE = 0.25  # the anchor lies near the centre, but not at it, where odd functions vanish
 SMALL_ANCHOR = 0.3  # of the usual size of y: at a smaller value the anchor is unfit to divide by
 DWARFED = 1000  # times y at the anchor: a value that shows the anchor to lie on the foot of a peak
-WRONG_UNITS = 30  # the factor by which an output's spread may move before growth starts again
-
-FEWEST_FOR_TREE = 4  # inputs; with fewer, all trees are alike
-TREE_OF_RANKS = 1 / 3  # the search for a tree may take this share of d rank³, what the ranks are costing,
-TREE_OF_USED = 1 / 2  # this share of the runs made,
-TREE_OF_LEFT = 1 / 4  # and this share of those left
-LEAST_INTERACTION = 1e-12  # relative to y's spread
+EXACT = 1000  # times the rounding of y: an error or an interaction this small is none
+FAR = 30  # the factor by which one error or gain must exceed another to make it negligible
+TREE_SHARE = 1 / 3  # that a search for a tree may take: of d rank³, of the runs made, and of those left
 BETTER_TREE = 0.8  # of the present tree's size, for the inner nodes to be worth building again
-
-DEGREE_BLAME = 30  # a leaf's blame this many times above its probe's gain is for lack of degree, not of rank,
-BLAME_SHARE = 1 / 3  # and one more degree should then gain this share of it
-UNNOTICED = 10  # a gain this many times under one that a limit forbids would not show in the error
-CAN_WAIT = 30  # a gain this many times under the largest is left for a later step
 
 
 class Limits(NamedTuple):
@@ -55,7 +46,7 @@ class Growth:
         marginals = validation.marginals
         d = len(marginals)
         self.tree = limits.tree or trees.linear_tree(d)
-        self.tree_is_final = limits.tree is not None or d < FEWEST_FOR_TREE
+        self.tree_is_final = limits.tree is not None or d <= 3  # all trees of three inputs are alike
         self._set_units()
         anchor = from_scores(marginals, rng.uniform(-ANCHOR_SCORE, ANCHOR_SCORE, (1, d)))[0]
         if self._size_at(anchor) < SMALL_ANCHOR * np.median(self._sizes()):
@@ -77,13 +68,13 @@ class Growth:
     def _start(self, anchor: Array) -> None:
         self.anchor = anchor
         masks = np.eye(len(anchor), dtype=bool)
-        self.leaves = list(map(Leaf, masks, [anchor] * len(anchor), self.validation.marginals))
+        self.leaves = list(map(Leaf, masks, repeat(anchor), self.validation.marginals))
         self.nodes = plant(self.tree, self.leaves, anchor)
 
     def start_again(self) -> bool:
         """Start from the greatest value seen, if it shows that the first points missed a peak or a rare regime."""
         moved = np.abs(np.log(self.validation.spread()) - np.log(self.spread)).max()
-        if moved < math.log(WRONG_UNITS):
+        if moved < math.log(FAR):
             greatest = self._sizes()[self.validation.fresh].max()
             if greatest <= DWARFED * self._size_at(self.anchor):
                 return False
@@ -99,19 +90,19 @@ class Growth:
         update(self.run, self.nodes)
         *below_root, root = self.nodes
         cores = [node.U for node in below_root] + [root.W * self.units]
-        return Network(self.tree, [leaf.polynomials for leaf in self.leaves], cores)
+        return Network(self.tree, [leaf.basis for leaf in self.leaves], cores)
 
     def change_tree(self, tol: float) -> bool:
         """Look for a better tree, once, when the d²/2 runs that it takes are few beside what the ranks are costing."""
         simulator = self.simulator
         d = len(self.leaves)
         rank = max(len(node.rows) for node in self.nodes[d:])
-        allowed = min(TREE_OF_RANKS * d * rank**3, TREE_OF_USED * len(simulator.used), TREE_OF_LEFT * simulator.left)
+        allowed = TREE_SHARE * min(d * rank**3, len(simulator.used), simulator.left)
         if self.tree_is_final or d * d / 2 > allowed:
             return False
         self.tree_is_final = True
         second_points = np.array([leaf.points[:2][-1] for leaf in self.leaves])
-        H = trees.interactions(self.run, self.anchor, second_points) / max(tol, LEAST_INTERACTION, self.rounding)
+        H = trees.interactions(self.run, self.anchor, second_points) / max(tol, EXACT * self.rounding)
         found = trees.find_tree(H)
         if trees.tree_size(H, found) >= BETTER_TREE * trees.tree_size(H, self.tree):
             return False
@@ -121,34 +112,33 @@ class Growth:
             leaf.probe.sizes = ()
         return True
 
-    def gains(self, failure: Array | None = None, level: float = 0.0) -> Array:
+    def gains(self, worst_point: Array | None = None, threshold: float = 0.0) -> Array:
         """The error that each step should remove, or 0 if it is not to be taken.
 
-        Given a point where the network fails, the nodes whose error there is above the level are probed at it too.
+        Given a point where the network errs, the nodes whose error there is above the threshold are probed at it too.
         """
-        if failure is not None:
-            probes.assign_blame(self.run, self.nodes, failure, level)
+        if worst_point is not None:
+            probes.trace_error(self.run, self.nodes, worst_point, threshold)
         probes.probe(self.run, self.nodes, self.rng)
         gains = [node.probe.gain * (len(node.rows) < len(node.grid)) for node in self.nodes]
         allowed = [len(node.rows) < self.limits.rank for node in self.nodes]
         for leaf in self.leaves:
-            lacks_degree = failure is not None and leaf.probe.blame > DEGREE_BLAME * leaf.probe.gain
-            gains.append(0 if leaf.complete else max(leaf.degree_gain, lacks_degree * BLAME_SHARE * leaf.probe.blame))
+            lacks_degree = worst_point is not None and leaf.probe.own_error > FAR * leaf.probe.gain
+            gains.append(0 if leaf.complete else max(leaf.degree_gain, lacks_degree * leaf.probe.own_error))
             allowed.append(leaf.stable and len(leaf.points) <= min(self.limits.degree, leaf.marginal.max_degree))
-        floor = max(self.rounding, np.where(allowed, 0, gains).max() / UNNOTICED)
+        floor = max(self.rounding, np.where(allowed, 0, gains).max() / FAR)  # a forbidden gain hides far lesser ones
         return np.where(allowed & (np.array(gains) > floor), gains, 0)
 
     def affordable(self, steps: Iterable[int]) -> list[int]:
         """The first of these steps that together cost half the runs left, or else one that fits."""
         nodes = self.nodes
         left = self.simulator.left
-        parents = {child: parent for parent in nodes for child in parent.children}
         sizes = {node: len(node.grid) for node in nodes}  # as they will be: each child's new row multiplies them
         chosen: list[int] = []
         spent = 0
         for step in steps:
             node = nodes[step % len(nodes)]
-            parent = parents.get(node, node)
+            parent = node.parent
             if step >= len(nodes):  # a new point, in every column
                 added = 0
                 cost = len(node.columns)
@@ -168,13 +158,12 @@ class Growth:
         """Take the steps of largest gain. Those whose gains together are under the target are not needed."""
         n_nodes = len(self.nodes)
         order = np.argsort(gains, kind="stable")
-        needed = (np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / CAN_WAIT)
+        needed = (np.cumsum(gains[order] ** 2) >= target**2) & (gains[order] > gains.max() / FAR)
         steps = self.affordable(order[needed][::-1])
         if not steps:
             raise BudgetSpent
         enlarged = [self.nodes[step] for step in steps if step < n_nodes]
         add_functions(self.run, enlarged, gains[steps[-1]], self.limits.rank)
-        probes.pass_blame_up(self.nodes, enlarged)
         for step in steps:
             if step >= n_nodes:
                 self.leaves[step - n_nodes].raise_degree()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from uq_surrogates.core.tables import Array
 MAX_DEGREE = 100
 TAIL_EXCESS = math.log(1000)  # how much more a polynomial must weigh beyond reach for the tails to dominate it
 END_SCORE = 2.7  # of a corner. Nearer in, singular corners pass; further out, they are resolved beyond need
+SKEWED = 2  # times as far above its median as below: a law for which a logarithm is worth trying
 SAME_VALUE = 1e-9  # of an input's spread: values this close are one, so that runs survive a text file
 NEIGHBOURHOOD = 1 / 8  # of an input's spread, to each side of a value: a quarter of σ for a normal law
 THIN = 0.002  # the probability of that neighbourhood under which a value is in a tail: past 3σ for a normal law
@@ -34,8 +36,27 @@ def quadrature(law: Law) -> tuple[Array, Array]:
     return law.from_scores(scores.ravel()), (steps * np.exp(-(scores**2) / 2)).ravel()
 
 
+def variable(x: Array, origin: float | None) -> Array:
+    """What a leaf's polynomials are in: x itself or, given an origin, log(x - origin)."""
+    return x if origin is None else np.log(np.maximum(x - origin, tbcf.TINY))
+
+
+class Basis(NamedTuple):
+    """A leaf's orthonormal functions. They are constant beyond the bounds."""
+
+    polynomials: tbcf.Polynomials
+    origin: float | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    def __call__(self, x: Array) -> Array:
+        return self.polynomials(variable(x.clip(*self.bounds), self.origin))
+
+
 class Marginal:
-    """One input. Only the values *within reach*, 5.5σ, are ever run. `label` names it in a refusal."""
+    """One input. Only the values *within reach*, 5.5σ, are ever run. `label` names it in a refusal.
+
+    A law with a lower end and a long upper tail has a second origin, about which its logarithm is nearly symmetric.
+    """
 
     def __init__(self, law: Law, label: str) -> None:
         self.law = law
@@ -44,10 +65,16 @@ class Marginal:
         self.reached = (lowest <= self.values) & (self.values <= highest)
         self.spread = high - low or highest - lowest or 1.0  # 2σ, unless a discrete law sits mostly on one value
         self.max_degree = min(MAX_DEGREE, int(self.reached.sum()) - 1)
+        self.reach = (lowest, highest)
+        self.origins: list[float | None] = [None]
+        below = self.median - lowest
+        above = highest - self.median
+        if above > SKEWED * below > 0 and law.support[0] > -math.inf and not law.discrete:
+            self.origins.append(min(self.median - below / (1 - below / above), law.support[0]))
         self.resolution = SAME_VALUE * self.spread
         if not law.discrete and len(np.unique(self.values)) < 2 * MAX_DEGREE:
             raise ValueError(f"{label} is too narrow for its offset: subtract the offset from it")
-        if not law.discrete and self.tails_dominate(np.full(2, self.median)):  # even for a parabola
+        if not law.discrete and self.tails_dominate(np.full(2, self.median), None):  # even for a parabola
             raise ValueError(
                 f"the tails of {label} are too heavy for polynomials: truncate it, or "
                 "give a tamer variable, such as its logarithm, and transform that inside the function"
@@ -68,28 +95,31 @@ class Marginal:
         above = values[values > self.median].min(initial=values[-1])
         return np.array([min(low, below), max(high, above)])
 
-    def tails_dominate(self, points: Array) -> bool:
+    def tails_dominate(self, points: Array, origin: float | None) -> bool:
         """Whether the polynomial that vanishes at the points weighs far more beyond reach than within it."""
-        size = tbcf.leja_criterion(self.values, self.masses, points)
+        size = self._leja_criterion(points, origin)
         return bool(size.max() > size[self.reached].max() + TAIL_EXCESS)
 
-    def extend(self, points: Array) -> Array:
-        """The points and the next Leja point. Unlike Gauss points, they stay as the degree rises."""
-        return tbcf.add_leja_point(self.values[self.reached], self.masses[self.reached], points)
+    def _leja_criterion(self, points: Array, origin: float | None) -> Array:
+        return tbcf.leja_criterion(variable(self.values, origin), self.masses, variable(points, origin))
 
-    def polynomials(self, points: Array) -> tbcf.Polynomials:
-        """Those that the points determine. Dominant tails are left out, or guesses there would swamp the variance."""
-        masses = self.masses * self.reached if self.tails_dominate(points[:-1]) else self.masses
-        return tbcf.orthonormal_polynomials(self.values, masses, len(points) - 1)
+    def extend(self, points: Array, origin: float | None = None) -> Array:
+        """The points and the next Leja point. Unlike Gauss points, they stay as the degree rises."""
+        size = self._leja_criterion(points, origin)[self.reached]
+        return np.append(points, self.values[self.reached][size.argmax()])
+
+    def basis(self, points: Array, origin: float | None = None) -> Basis:
+        """The one that the points determine. It stops at dominant tails, or guesses there would swamp every answer."""
+        bounds = self.reach if self.tails_dominate(points[:-1], origin) else (-math.inf, math.inf)
+        t = variable(self.values.clip(*bounds), origin)
+        return Basis(tbcf.orthonormal_polynomials(t, self.masses, len(points) - 1), origin, bounds)
 
     def plausibility(self, x: Array) -> Array:
         """1 for a value in the bulk of the law, less in a tail, and 0 for one that the law never takes."""
-        cumulative = np.append(0, np.cumsum(self.masses)) / self.masses.sum()
-        below = np.searchsorted(self.values, x - NEIGHBOURHOOD * self.spread, side="left")
-        above = np.searchsorted(self.values, x + NEIGHBOURHOOD * self.spread, side="right")
+        step = NEIGHBOURHOOD * self.spread
         low, high = self.law.support
         possible = np.isin(x, self.values) if self.law.discrete else (low <= x) & (x <= high)
-        return possible * np.minimum((cumulative[above] - cumulative[below]) / THIN, 1)
+        return possible * np.minimum((self.law.cdf(x + step) - self.law.cdf(x - step)) / THIN, 1)
 
 
 def from_scores(marginals: Sequence[Marginal], Z: Array) -> Array:

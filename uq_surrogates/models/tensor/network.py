@@ -8,42 +8,52 @@ from scipy import linalg
 
 import tbcf
 from uq_surrogates.core.tables import Array, by_chunks
+from uq_surrogates.models.tensor.marginals import Basis
 from uq_surrogates.models.tensor.trees import Tree
 
 MAX_CORE = 10**7  # rows of a node's core, once the constant has joined each child's functions
 FLAT = 1e-14  # an output that varies by less than this share of its size is constant but for rounding
-CACHE_WIDTH = 4  # chunks are this many times shorter than memory allows, so that a node's products stay in cache
-LEAST_WIDTH = 64  # and no longer than for a node of this many products
+HUGE = 1e30  # stands for infinity, where a result must still be squared or multiplied
+CACHE_WIDTH = 256  # chunks are no longer than for a node of this many products, so that those stay in cache
 
 
 class Network(NamedTuple):
     """A node's functions are its core's combinations of the products of its children's; the root's are the outputs."""
 
     tree: Tree
-    polynomials: list[tbcf.Polynomials]
+    bases: list[Basis]
     cores: list[Array]  # (Q, rank) for each node: Q is degree + 1 at a leaf, else the product of the children's ranks
+
+    @property
+    def polynomials(self) -> list[tbcf.Polynomials]:
+        return [basis.polynomials for basis in self.bases]
 
     @classmethod
     def constant(cls, tree: Tree, value: Array) -> "Network":
         """The network that gives the (m,) value everywhere."""
-        degree_zero = tbcf.Polynomials(np.empty(0), np.empty(0))
+        degree_zero = Basis(tbcf.Polynomials(np.empty(0), np.empty(0)))
         return cls(tree, [degree_zero] * tree.count(()), [*np.ones((len(tree) - 1, 1, 1)), value[None]])
 
     def mean(self, X: Array) -> Array:
         """The outputs, (n, m)."""
-        return by_chunks(self._contract, X, CACHE_WIDTH * max(LEAST_WIDTH, *map(len, self.cores)))
+        return by_chunks(self._contract, X, max(CACHE_WIDTH, *map(len, self.cores)))
 
     def _contract(self, X: Array) -> Array:
-        d = len(self.polynomials)
+        d = len(self.bases)
         x = np.ascontiguousarray(X.T)
         waiting: dict[int, Array] = {}  # the (rank, n) values of the inner nodes whose parent is yet to come
 
         def values(node: int) -> Array:
-            return self.cores[node].T @ self.polynomials[node](x[node]) if node < d else waiting.pop(node)
+            return self.cores[node].T @ self.bases[node](x[node]) if node < d else waiting.pop(node)
 
         for node in range(d, len(self.tree)):
             waiting[node] = self.cores[node].T @ tbcf.products([values(child) for child in self.tree[node]])
         return values(len(self.tree) - 1).T
+
+    def leverage(self, X: Array) -> Array:
+        """The mean square of the leaves' functions, (n, 1). It averages 1, and grows in the tails as an error does."""
+        squares = [np.mean(basis(x) ** 2, axis=0) for basis, x in zip(self.bases, X.T, strict=True)]
+        return np.mean(squares, axis=0)[:, None]
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the variance, each (m,)."""

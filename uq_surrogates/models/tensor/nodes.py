@@ -7,21 +7,21 @@ them, so no run is wasted.
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
 import tbcf
 from uq_surrogates.core.tables import Array, Mask
-from uq_surrogates.models.tensor.marginals import Marginal
-from uq_surrogates.models.tensor.simulator import MAX_NUMBERS, Run, cross
+from uq_surrogates.models.tensor.marginals import Basis, Marginal
+from uq_surrogates.models.tensor.network import HUGE
+from uq_surrogates.models.tensor.simulator import Run, check_size, cross
 from uq_surrogates.models.tensor.trees import Tree, node_masks
 
-RCOND = 1e-15  # singular values under this share of the largest are rounding
-LARGEST_PROJECTOR = 1e30  # beyond which a deep tree of rank 1 would overflow
+ROUNDING = 1e-15  # a singular value or a gain under this share of the outputs' size is not real
 UNSTABLE = 10  # a leaf's projector with an entry this large amplifies errors, as it soon does under long tails
-STEEPEST_FALL = 0.03  # from one polynomial coefficient to the next; a steeper one may be chance
 VANISHED = 10  # a last coefficient this many times under its forecast marks a polynomial
-SAFETY = 2  # on the forecast of the next coefficient
+SAFETY = 2  # the factor within which a forecast of a gain is not trusted
 
 
 @dataclass(eq=False)
@@ -31,9 +31,8 @@ class Probe:
     sizes: tuple[int, ...] = ()  # of the node and its parent when it was probed
     gain: float = 0.0  # the error that one more function should remove
     column: Array | None = None  # the new column that this takes, if any
-    weight: float = 1.0  # of that column
-    suspect: Array | None = None  # a validation point that the node fails at, to be probed too
-    blame: float = 0.0  # the node's own part in the error there
+    worst_point: Array | None = None  # a validation point at which the node errs, to be probed too
+    own_error: float = 0.0  # the node's part in the error there
 
 
 class Node:
@@ -50,9 +49,11 @@ class Node:
     def __init__(self, mask: Mask, anchor: Array, children: list["Node"]) -> None:
         self.mask = mask
         self.children = children
+        self.parent = self  # the root is its own
+        for child in children:
+            child.parent = self
         self.rows = anchor[None]
         self.columns = anchor[None]
-        self.column_weights = np.ones(1)  # how much an error in each column counts
         self.sizes: tuple[int, ...] = ()  # the numbers of grid points, columns and rows at the last update
         self.probe = Probe()
 
@@ -61,17 +62,15 @@ class Node:
         return math.prod(len(child.rows) for child in self.children)
 
     def lay_grid(self) -> None:
-        if self.grid_size * len(self.mask) > MAX_NUMBERS:
-            raise ValueError(f"a node needs {self.grid_size} runs: use a tree with fewer children per node")
+        check_size(self.grid_size * len(self.mask))
         self.grid = tbcf.product_grid([child.mask for child in self.children], [child.rows for child in self.children])
 
     def reduce(self) -> None:
         """Steps 3 and 4 of the slides' algorithm."""
-        if self.children:
-            self.factors = [child.projector for child in self.children]
+        self.factors = [child.projector for child in self.children] or self.factors
         self.W = tbcf.kron_dot(self.factors, self.Z)
         self.U = tbcf.leading_singular_vectors(self.W, len(self.rows))
-        self.projector = divide(self.U.T @ self.W, self.A).clip(-LARGEST_PROJECTOR, LARGEST_PROJECTOR)
+        self.projector = divide(self.U.T @ self.W, self.A).clip(-HUGE, HUGE)  # or a deep tree of rank 1 overflows
 
     def residual(self) -> Array:
         """What the rows leave unexplained of Z, weighted. Between rounds, only several outputs leave any."""
@@ -81,9 +80,12 @@ class Node:
 
 
 class Leaf(Node):
-    """Its grid is its input's interpolation points, of which it starts with two."""
+    """Its grid is its input's interpolation points, of which it starts with two.
 
-    polynomials: tbcf.Polynomials
+    Of the bases that its input offers, it takes the one whose coefficients fall fastest.
+    """
+
+    basis: Basis
     stable: bool  # whether it can bear one more degree
     degree_gain: float  # the error that one more degree should remove
 
@@ -104,20 +106,25 @@ class Leaf(Node):
         return self.marginal.law.discrete and len(self.points) == self.marginal.reached.sum()
 
     def raise_degree(self) -> None:
-        self.points = self.marginal.extend(self.points)
+        self.points = self.marginal.extend(self.points, self.marginal.origins[-1])
 
     def lay_grid(self) -> None:
-        self.polynomials = self.marginal.polynomials(self.points)
-        space = tbcf.leaf_space(self.mask, self.polynomials, self.points)
-        self.grid = space.points
-        self.factors = [tbcf.projector(V) for V in space.factors]
-        self.stable = bool(np.abs(self.factors[0]).max() < UNSTABLE)
+        self.grid = np.outer(self.points, self.mask)
 
     def reduce(self) -> None:
+        options = []
+        for origin in self.marginal.origins:
+            basis = self.marginal.basis(self.points, origin)
+            projector = tbcf.projector(basis(self.points).T)
+            sizes = np.linalg.norm(projector @ self.Z, axis=1) / math.sqrt(len(self.columns)) + tbcf.TINY
+            amplification = np.abs(projector).max()
+            lacking = next_coefficient(sizes.tolist())
+            options.append((lacking * amplification, lacking, basis, projector))
+        _, lacking, self.basis, projector = min(options, key=itemgetter(0))
+        self.degree_gain = 0 if self.complete else SAFETY * lacking
+        self.stable = bool(amplification < UNSTABLE)  # of the last basis, for which the points are chosen
+        self.factors = [projector]
         super().reduce()
-        W = self.W.reshape(len(self.W), len(self.columns), -1) * self.column_weights[:, None]
-        sizes = np.sqrt(np.sum(W**2, axis=(1, 2)) / len(self.columns)) + tbcf.TINY
-        self.degree_gain = 0 if self.complete else SAFETY * next_coefficient(sizes.tolist())
 
 
 def next_coefficient(c: list[float]) -> float:
@@ -125,7 +132,7 @@ def next_coefficient(c: list[float]) -> float:
     by_one = c[-1]
     by_two = 0.0  # in an odd or even function, every other coefficient is small
     if len(c) > 2:
-        by_one *= min(max(c[-1] / c[-2], STEEPEST_FALL), 1)
+        by_one *= min(c[-1] / c[-2], 1)
     if len(c) > 3:
         by_two = c[-2] * min(c[-2] / c[-4], 1)
     return max(by_one, min(by_two, VANISHED * c[-1]))
@@ -147,7 +154,7 @@ def unused(points: Array, used: Array, mask: Mask) -> list[int]:
 
 def divide(B: Array, A: Array) -> Array:
     """B A⁻¹, by least squares, for A square or wide."""
-    return np.asarray(np.linalg.lstsq(A.T, B.T, rcond=RCOND)[0]).T
+    return np.linalg.lstsq(A.T, B.T, rcond=ROUNDING)[0].T
 
 
 def tabulate(run: Run, nodes: list[Node]) -> None:
@@ -176,15 +183,21 @@ def update(run: Run, nodes: list[Node]) -> None:
             node.reduce()
 
 
-def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) -> None:
+def pass_error_up(node: Node) -> None:
+    """While a node lacked a function, its parent could not show that it lacks it too. This spares another trace."""
+    node.parent.probe.own_error = max(node.parent.probe.own_error, node.probe.own_error)
+
+
+def add_functions(run: Run, nodes: list[Node], enough: float, max_rank: float) -> None:
     """Give each node the column that its probe wants, and as a row the grid point where it then errs the most.
 
-    With several outputs, rows are added until the error is down to the level.
+    With several outputs, rows are added until the error is small enough.
     """
     for node in nodes:
         if node.probe.column is not None:
             node.columns = np.vstack([node.columns, node.probe.column])
-            node.column_weights = np.append(node.column_weights, node.probe.weight)
+            if node.children and node.probe.column is node.probe.worst_point:
+                pass_error_up(node)
     tabulate(run, nodes)
     for node in nodes:
         node.probe.sizes = ()
@@ -193,5 +206,5 @@ def add_functions(run: Run, nodes: list[Node], level: float, max_rank: float) ->
             worst = max(unused(node.grid, node.rows, node.mask), key=np.linalg.norm(errors, axis=1).item)
             node.rows = np.vstack([node.rows, node.grid[worst]])
             errors -= divide(errors, errors[[worst]]) @ errors[[worst]]
-            if np.linalg.norm(errors) <= level * math.sqrt(len(errors)):
+            if np.linalg.norm(errors) <= enough * math.sqrt(len(errors)):
                 break

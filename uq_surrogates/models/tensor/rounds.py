@@ -10,36 +10,27 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from uq_surrogates.core.tables import Array
-from uq_surrogates.models.tensor.growth import Growth
+from uq_surrogates.models.tensor.growth import EXACT, FAR, Growth
 from uq_surrogates.models.tensor.network import Network
+from uq_surrogates.models.tensor.nodes import SAFETY
 from uq_surrogates.models.tensor.simulator import BudgetSpent
 
 logger = logging.getLogger("tbcf")
 
 # These margins were found by experiment, and are no part of the mathematics.
 GOAL = 0.75  # of the tolerance, as the validation error is itself uncertain
-TARGET = 0.5  # of the tolerance,
-TARGET_INPUTS = 8  # and falling as 1 / √d beyond this many inputs: many small errors add up to more than their norm
-FAR_FROM_TOL = 30  # times the tolerance: an error that warrants looking for a tree
-NEARLY_RIGHT = 3  # the factor within which the probes foresee the error
-SEARCH_SHORTFALL = 2  # the factor by which they must fall short of it to call a search for blame,
-SEARCH_PRICE = 400  # plus this times the search's share of the runs so far
-SUSPECT_SHARE = 0.1  # a node is probed at the failure if it errs by more than this times its share of the error,
-SUSPECT_TARGET = 2  # and than this times its share of the target
+TARGET = 0.5  # of the tolerance
+TRACE_PRICE = 400  # times a trace's share of the runs so far: the factor by which the probes must miss the error
 ROUND_SHARE = 0.03  # more runs, after which a new measurement is worth its time
 IDLE_ROUNDS = 5  # in a row that find nothing to add
-EXACT = 1000  # times the rounding of y: an error this small means that the function seems a polynomial
 DEGREES_PER_DIGIT = 5  # of the tolerance: a smooth function needs fewer
-AUDIT_EVERY = 2  # the factor by which the runs grow between audits
 ROUGHER = 3  # times the best network's error, for an earlier one to show where that error lies
 
-PATIENCE = 1000  # runs before the pace is judged,
-PATIENCE_PER_INPUT = 200  # and this many more for each input
+PATIENCE = 200  # runs for each input, and for five more, before the pace is judged
 PACE_SPAN = 8  # the factor in runs over which it is judged
 PACE = 5  # the least fall of the error over that span; a smooth function's is far greater
 PACE_IN_BUDGET = 1.5  # the same where the user has set aside the runs
-OVERTIME = 1.5  # the factor in runs for which the probes may chase noise below the goal,
-OVERTIME_PACE = 2  # as they seem to unless their gains fall by this much meanwhile
+OVERTIME = 2  # the factor in runs for which the probes may chase noise once the goal is met
 
 
 class Record(NamedTuple):
@@ -50,9 +41,8 @@ class Record(NamedTuple):
 class Progress(NamedTuple):
     """After one round."""
 
-    n_runs: int  # since the present anchor and tree
+    n_runs: int  # that growth has made since the present anchor and tree
     error: float  # the least so far
-    foreseen: float  # the norm of the last gains
 
 
 class Rounds:
@@ -64,12 +54,11 @@ class Rounds:
         self.simulator = growth.simulator
         self.tol = tol
         self.goal = GOAL * tol
-        self.target = TARGET * tol / math.sqrt(max(1, len(growth.leaves) / TARGET_INPUTS))
+        self.target = TARGET * tol
         self.constant = Network.constant(growth.tree, self.validation.centre())
         self.records = [Record(self.constant, 1.0)]  # the best networks in their time, from the last clearly rougher
         self.history: list[Progress] = []
-        self.foreseen = math.inf
-        self.start = 0  # the runs made before the present anchor and tree
+        self.start = 0  # the runs that growth made before the present anchor and tree
         self.audited = 0  # the runs at the last audit
 
     @property
@@ -98,29 +87,28 @@ class Rounds:
             n_runs = self.n_runs
             squares = self.measure(network)
             error = math.sqrt(squares.sum())
-            self.history.append(Progress(n_runs - self.start, self.best.error, self.foreseen))
+            self.history.append(Progress(n_runs - self.start - len(self.validation.X), self.best.error))
             if self.stalled():
                 return "it falls too slowly, as it does with noise, a jump or a kink"
+            if self.growth.start_again() or (error > FAR * self.tol and self.growth.change_tree(self.tol)):
+                self.history.clear()
+                self.start = self.n_runs - len(self.validation.X)
+                continue
+
+            # Doubt a success. A simulator that seems a polynomial is often one only until it yields.
+            gains = self.growth.gains()
+            if error <= EXACT * self.growth.rounding and self.validation.add_many():
+                continue
+            if math.hypot(*gains) <= self.target and error <= self.goal:
+                if (self.seems_rough() and self.validation.add_many()) or not self.withstands_audit(network):
+                    continue
+                self.record(network, error)
+                return None
             if self.chasing_noise():
                 if self.confirm() <= self.tol:
                     return None
                 self.history.clear()
                 continue
-            if self.growth.start_again() or (error > FAR_FROM_TOL * self.tol and self.growth.change_tree(self.tol)):
-                self.history.clear()
-                self.start = self.n_runs
-                continue
-
-            # Doubt a success. A simulator that seems a polynomial is often one only until it yields.
-            gains = self.growth.gains()
-            self.foreseen = math.hypot(*gains)
-            if error <= EXACT * self.growth.rounding and self.validation.add_many():
-                continue
-            if self.foreseen <= self.target and error <= self.goal:
-                if (self.seems_rough() and self.validation.add_many()) or not self.withstands_audit(network):
-                    continue
-                self.record(network, error)
-                return None
 
             # Find what it lacks, and add that.
             gains = self.look_closer(gains, squares, n_runs)
@@ -136,7 +124,7 @@ class Rounds:
         """Each validation point's part in the squared error. The network is kept if it is the best so far."""
         validation = self.validation
         validation.renew()
-        if self.n_runs >= AUDIT_EVERY * self.audited:
+        if self.n_runs >= 2 * self.audited:
             self.audited = self.n_runs
             validation.audit(self.constant.mean)  # finds a peak that the spread leaves out
             validation.audit(network.mean)
@@ -176,34 +164,28 @@ class Rounds:
         return bool(10 ** (-degree / DEGREES_PER_DIGIT) <= self.tol)
 
     def chasing_noise(self) -> bool:
-        """Whether the goal has long been met, while the gains stand still above the target."""
-        now = self.history[-1]
+        """Whether the goal has long been met, though the gains are still above the target."""
         met = takewhile(lambda entry: entry.error <= self.goal, reversed(self.history))
-        then = next((entry for entry in met if OVERTIME * entry.n_runs < now.n_runs), None)
-        return then is not None and now.foreseen > then.foreseen / OVERTIME_PACE
+        return any(OVERTIME * entry.n_runs < self.history[-1].n_runs for entry in met)
 
     def stalled(self) -> bool:
         """Whether the error is above the goal, and falls too slowly to go on."""
-        n_runs, error, _ = self.history[-1]
+        n_runs, error = self.history[-1]
         before = [entry.error for entry in self.history if entry.n_runs <= n_runs / PACE_SPAN]
         pace = PACE if self.simulator.budget == math.inf else PACE_IN_BUDGET
-        patience = PATIENCE + PATIENCE_PER_INPUT * len(self.growth.leaves)
+        patience = PATIENCE * (len(self.growth.leaves) + 5)
         return bool(n_runs > patience and before and error > max(self.goal, before[-1] / pace))
 
     def look_closer(self, gains: Array, squares: Array, n_runs: int) -> Array:
-        """The gains, after a search from the worst validation point if the probes miss something."""
+        """The gains, after tracing the error at the worst validation point, if the probes miss something."""
         nodes = self.growth.nodes
-        error = math.sqrt(squares.sum())
-        foreseen = self.foreseen
-        if foreseen <= self.target and error < NEARLY_RIGHT * foreseen:
-            self.target = foreseen / 2  # only ask more of them
+        error = min(math.sqrt(squares.sum()), 1)
+        foreseen = math.hypot(*gains)
+        share = sum(len(node.rows) for node in nodes) / n_runs  # a trace takes up to a run for every row
+        if foreseen > self.target and foreseen * (SAFETY + TRACE_PRICE * share) >= error:
             return gains
-        error = min(error, 1)
-        search_share = sum(len(node.rows) for node in nodes) / n_runs  # a search takes up to a run for every row
-        if foreseen > self.target and foreseen * (SEARCH_SHORTFALL + SEARCH_PRICE * search_share) >= error:
-            return gains
-        level = max(SUSPECT_TARGET * self.target / math.sqrt(len(nodes)), SUSPECT_SHARE * error / len(nodes))
-        return self.growth.gains(self.validation.take(squares), level)
+        threshold = max(SAFETY * self.target / math.sqrt(len(nodes)), error / len(nodes) / FAR)
+        return self.growth.gains(self.validation.take(squares), threshold)
 
     def enlarge(self, gains: Array, start: int) -> None:
         """Take steps until the round has had its share of runs."""

@@ -39,10 +39,14 @@ class RoundedKeys:
         return (steps.astype(np.int64) @ self.salt).tolist()  # the product wraps around
 
 
+def check_size(n_numbers: int) -> None:
+    if n_numbers > MAX_NUMBERS:
+        raise ValueError("a node takes too many runs to hold: try a lower rank, or a tree with fewer children per node")
+
+
 def cross(mask: Mask, rows: Array, columns: Array) -> Array:
     """The reference's cross, refused if it would not fit in memory."""
-    if rows.size * len(columns) > MAX_NUMBERS:
-        raise ValueError(f"a node needs over {MAX_NUMBERS // len(mask)} runs: use a tree with fewer children per node")
+    check_size(rows.size * len(columns))
     return tbcf.cross(mask, rows, columns)
 
 

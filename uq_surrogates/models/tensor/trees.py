@@ -71,7 +71,7 @@ def node_masks(tree: Tree) -> list[Mask]:
     return masks
 
 
-def levels(tree: Tree) -> list[list[int]]:
+def by_height(tree: Tree) -> list[list[int]]:
     """The nodes by their height above the leaves."""
     heights: list[int] = []
     for children in tree:

@@ -2,8 +2,8 @@
 
 Random points estimate the error, but a few dozen of them miss what happens in 2% of cases. Such regimes mostly begin
 where some inputs are extreme, so a few more runs are made in the corners. Then every run, of whatever kind, is
-compared with the model. The one that contradicts it most, a *witness*, joins the random points with a small fixed
-weight: from then on it counts in the error, and growth can mend it like any other.
+compared with the model. The one that contradicts it most, a *counterexample*, joins the random points with a small
+fixed weight. From then on it counts in the error, and growth can mend it like any other.
 """
 
 import math
@@ -15,7 +15,7 @@ from scipy import linalg, special
 from uq_surrogates.core.inputs import quasi_uniform
 from uq_surrogates.core.tables import Array, Indices, Mask, chunks
 from uq_surrogates.models.tensor.marginals import Marginal, from_scores
-from uq_surrogates.models.tensor.network import FLAT
+from uq_surrogates.models.tensor.network import FLAT, HUGE
 from uq_surrogates.models.tensor.simulator import Simulator
 
 Predict = Callable[[Array], Array]  # (n, d) points -> (n, m) outputs
@@ -23,15 +23,13 @@ Predict = Callable[[Array], Array]  # (n, d) points -> (n, m) outputs
 WIDENING = 0.6  # errors hide in the tails, so scores are drawn 1 + this / √d wide: weights are as uneven at any d
 FEWEST_POINTS = 4  # under the tightest budget
 USUAL_POINTS = 20  # until half the runs to the power 2/3 are more
-BUDGET_SHARE = 1 / 5  # the most that the random points take
+BUDGET_SHARE = 1 / 5  # the most that the random points take; the corners take half as much
 RENEW_AT = 0.8  # of the points wanted, so that they come in batches
 MANY_POINTS = 128  # meet what happens in 3% of cases at least 98 times in 100
-LARGEST_ERROR = 1e100  # whose square is a float
 
-WITNESS_MASS = 1e-4  # the probability that a run stands for: it shows only if it errs by 100 times the RMS
+RUN_MASS = 1e-4  # the probability that a run stands for: it shows only if it errs by 100 times the RMS
 CORNER_PAIRS = 16  # of opposite corners, with many inputs; any three then meet in a given way 99 times in 100
 TWELVE_RUNS = (1, 1, -1, 1, 1, 1, -1, -1, -1, 1, -1)  # the row whose cyclic shifts make a design for 11 inputs
-CORNER_SHARE = 1 / 10  # of the budget
 
 
 def corner_design(d: int, rng: np.random.Generator) -> Mask:
@@ -60,10 +58,10 @@ class Validation:
         self.rng = rng
         self.X: Array = np.empty((0, self.d))
         self.rows: Indices = np.empty(0, np.intp)  # of the points, in the ledger
-        self.weights: Array = np.empty(0)  # a random point's importance weight, or a witness's mass
+        self.weights: Array = np.empty(0)  # a random point's importance weight, or a counterexample's mass
         self.random = np.empty(0, bool)
         self.fresh = np.empty(0, bool)  # not yet handed over to the fit
-        self.masses: Array = np.empty(0)  # of each run in the ledger, if it became a witness
+        self.masses: Array = np.empty(0)  # of each run in the ledger, if it became a counterexample
 
     @property
     def y(self) -> Array:
@@ -119,24 +117,24 @@ class Validation:
         self.fresh[chosen] = False
         return self.X[chosen]
 
-    # Corners and witnesses
+    # Corners and counterexamples
 
     def run_corners(self) -> None:
         """Run the corners, if the budget leaves room beside the least network."""
         ends = np.array([marginal.ends() for marginal in self.marginals])
         X = np.where(corner_design(self.d, self.rng.spawn(1)[0]), ends[:, 1], ends[:, 0])
-        n = min(len(X), CORNER_SHARE * self.simulator.budget, (self.simulator.left - self.d - 1) / 2)
+        n = min(BUDGET_SHARE * self.simulator.budget, self.simulator.left - self.d - 1, 2 * len(X)) / 2
         self.simulator.attempt(X[: max(int(n), 0)])
 
     def run_masses(self) -> Array:
-        """The probability that each run in the ledger stands for: WITNESS_MASS, or less in the tails."""
+        """The probability that each run in the ledger stands for: RUN_MASS, or less in the tails."""
         new = self.simulator.runs.X[len(self.masses) :]
         plausible = [marginal.plausibility(x) for marginal, x in zip(self.marginals, new.T, strict=True)]
-        self.masses = np.append(self.masses, WITNESS_MASS * np.prod(plausible, axis=0))
+        self.masses = np.append(self.masses, RUN_MASS * np.prod(plausible, axis=0))
         return self.masses
 
     def audit(self, predict: Predict, all_runs: bool = False) -> bool:
-        """Make a witness of a run that alone outweighs the model's error so far, and say whether there was one.
+        """Make a counterexample of a run that alone outweighs the model's error so far, and say whether there was one.
 
         Only this fit's own runs are looked at, unless `all_runs`.
         """
@@ -188,4 +186,4 @@ class Validation:
 
 
 def relative_squares(misses: Array, spread: Array) -> Array:
-    return np.minimum(np.abs(misses) / spread, LARGEST_ERROR) ** 2
+    return np.minimum(np.abs(misses) / spread, HUGE) ** 2
