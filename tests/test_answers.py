@@ -6,22 +6,33 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from uq_surrogates.answers.indices import sobol_indices
+from uq_surrogates.answers.moments import moments
 from uq_surrogates.answers.probability import probability
-from uq_surrogates.answers.statistics import moments, sobol_indices
-from uq_surrogates.answers.surface import Outlook, Surface
 from uq_surrogates.core.inputs import read_inputs
+from uq_surrogates.core.model import Belief, Model
+from uq_surrogates.core.surface import Surface
 
 NORMAL = stats.norm()
 
 
+class Known(Model):
+    def __init__(self, function, std, n_errors):
+        self.function = function
+        self.std = std
+        self.n_errors = n_errors
+
+    def mean(self, X):
+        return 1.0 * self.function(X).reshape(len(X), -1)
+
+    def belief(self, X):
+        mean = self.mean(X)
+        return Belief.normal(mean, np.full_like(mean, self.std))
+
+
 def surface(function, inputs, std=0.0, n_errors=100):
-    def mean(X):
-        return 1.0 * function(X).reshape(len(X), -1)
-
-    def outlook(X):
-        return Outlook.normal(mean(X), np.full_like(mean(X), std))
-
-    return Surface(read_inputs(inputs), mean, outlook, function(np.ones((1, len(inputs)))).shape[1:], n_errors, 0)
+    shape = function(np.ones((1, len(inputs)))).shape[1:]
+    return Surface(Known(function, std, n_errors), read_inputs(inputs), shape, 0)
 
 
 def holds(result, truth):

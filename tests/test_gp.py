@@ -1,4 +1,4 @@
-"""GP as users meet it, and the Emulator that networks use."""
+"""GP as users meet it."""
 
 import pickle
 
@@ -13,8 +13,13 @@ from scipy import optimize, stats
 
 from meacd import sample
 from nested_gp import GP
+from uq_surrogates.core.repeats import average
 from uq_surrogates.models.kriging import optimiser
-from uq_surrogates.models.kriging.emulator import Emulator
+from uq_surrogates.models.kriging.regression import Kriging
+
+
+def kriging(X, Y, start=None):
+    return Kriging(average(X, Y)[0], seed=0, start=start)
 
 
 def points(n, d=2, seed=0):
@@ -93,12 +98,12 @@ def test_idle_inputs_leave_the_tree_and_faint_ones_stay():
         return np.sin(5 * X[:, :1]) + np.exp(X[:, 1:2]) + 1e-3 * X[:, 2:3]
 
     X = points(100, 6)
-    emulator = Emulator(X, function(X))
+    emulator = kriging(X, function(X))
     X_test = points(200, 6, 99)
     assert error(emulator.mean(X_test), function(X_test)) < 1e-5
-    slopes = emulator.jacobian(X_test)[:, 0]
-    assert_allclose(slopes[:, 2], 1e-3, rtol=0.01)
-    assert_array_equal(slopes[:, 3:], 0)
+    steps = [emulator.mean(X_test + 0.01 * axis) - emulator.mean(X_test) for axis in np.eye(6)]
+    assert_allclose(steps[2], 1e-5, rtol=0.01)
+    assert_array_equal(steps[3:], 0)
 
 
 def test_a_radial_kernel_stays_where_it_is_better_and_still_gives_a_tree():
@@ -118,14 +123,8 @@ def test_heavy_tailed_inputs_are_resolved(law, function):
     U = np.vstack([points(60), TEST])
     X = np.column_stack([law.ppf(U[:, 0]), U[:, 1]])
     y = function(X[:, 0]) + X[:, 1] ** 2
-    emulator = Emulator(X[:60], y[:60, None])
+    emulator = kriging(X[:60], y[:60, None])
     assert error(emulator.mean(X[60:])[:, 0], y[60:]) < 0.01
-    step = 1e-3 * X[:5] * [1, 0]
-    slopes = (emulator.mean(X[:5] + step) - emulator.mean(X[:5] - step))[:, 0] / (2 * step[:, 0])
-    assert_allclose(emulator.jacobian(X[:5])[:, 0, 0], slopes, rtol=0.01)
-
-
-# Honesty
 
 
 def test_random_problems_beat_a_plane_and_error_tells_the_truth():
@@ -299,24 +298,23 @@ def test_unlike_columns_in_a_wide_table_are_learnt_and_spoil_no_other():
 @pytest.mark.parametrize("m", [4, 40])
 def test_the_errors_of_like_columns_add_up(m):
     X = points(15)
-    emulator = Emulator(X, np.outer(np.sin(7 * X.prod(axis=1)), np.resize([1, 2], m)))
+    emulator = GP().fit(X, np.outer(np.sin(7 * X.prod(axis=1)), np.resize([1, 2], m)))._emulator
     errors = emulator.errors(TEST)
-    std = emulator.posterior(TEST).std
+    std = emulator.belief(TEST).rms()
     assert_allclose(np.linalg.norm(errors, axis=2), std)
     assert_allclose(np.linalg.norm(errors.sum(axis=1), axis=1), std.sum(axis=1), rtol=1e-3)
-    assert emulator.covariances(TEST[:5], TEST[:3])[-1][0].stop == errors.shape[2]
 
 
 def test_a_refit_from_an_earlier_one_is_cheap_and_as_good(monkeypatch):
     X = points(44, 3)
     Y = np.exp(X[:, :1] * X[:, 1:2]) + np.sin(3 * X[:, 2:])
-    earlier = Emulator(X[:40], Y[:40])
+    earlier = kriging(X[:40], Y[:40])
     calls = []
     likelihood = optimiser.restricted_likelihood
     monkeypatch.setattr(optimiser, "restricted_likelihood", lambda *args: calls.append(1) or likelihood(*args))
-    warm = Emulator(X, Y, start=earlier)
+    warm = kriging(X, Y, start=earlier)
     n_warm = len(calls)
-    cold = Emulator(X, Y)
+    cold = kriging(X, Y)
     assert len(calls) - n_warm > 3 * n_warm
     assert warm.left_out.std() < 2 * cold.left_out.std()
 
@@ -324,9 +322,9 @@ def test_a_refit_from_an_earlier_one_is_cheap_and_as_good(monkeypatch):
 def test_a_refit_drops_the_outputs_bend_once_runs_are_averaged():
     x = points(30)
     y = CASES["power law"][0](x)[:, None]
-    earlier = Emulator(x, y)
+    earlier = kriging(x, y)
     assert earlier.parts[0].fit.process.model.y_bend > 1
-    later = Emulator(np.vstack([x, x]), np.vstack([y - 1, y + 1]), start=earlier)
+    later = kriging(np.vstack([x, x]), np.vstack([y - 1, y + 1]), start=earlier)
     assert later.parts[0].fit.process.model.y_bend == 0
 
 

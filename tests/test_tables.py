@@ -60,13 +60,13 @@ def test_what_is_no_real_number_is_refused(y):
 def test_runs_stored_twice_count_once_with_all_their_digits(store, d):
     X = np.pi * sample(60, [(0, 1)] * d, seed=0)
     Y = np.sin(X.sum(axis=1, keepdims=True))
-    table = merge_repeats(np.r_[store(X), X], np.r_[store(Y), Y])
-    np.testing.assert_equal(table[:4], merge_repeats(X, Y)[:4])
-    np.testing.assert_equal(table.X[table.inverse], np.r_[X, X])
+    table, points = merge_repeats(np.r_[store(X), X], np.r_[store(Y), Y])
+    np.testing.assert_equal(table, merge_repeats(X, Y)[0])
+    np.testing.assert_equal(table.X[points], np.r_[X, X])
 
 
 def test_replicates_all_count_even_with_equal_values():
-    table = merge_repeats(np.repeat([[0.0], [1.0]], 10, axis=0), (np.arange(20) == 0)[:, None] * 1.0)
+    table, _ = merge_repeats(np.repeat([[0.0], [1.0]], 10, axis=0), (np.arange(20) == 0)[:, None] * 1.0)
     np.testing.assert_allclose(table.Y[:, 0], [0.1, 0])
     np.testing.assert_equal(table.counts, 10)
     np.testing.assert_allclose(table.scatter[:, 0], [0.9, 0])
@@ -74,6 +74,6 @@ def test_replicates_all_count_even_with_equal_values():
 
 def test_close_runs_are_not_copies_if_they_straddle_a_jump_or_crowd_by_design():
     x = np.r_[np.linspace(0, 1, 20), 0.5 - 1e-6, 0.5 + 1e-6][:, None]
-    assert len(merge_repeats(x, (x > 0.5) * 1.0).X) == 22
+    assert len(merge_repeats(x, (x > 0.5) * 1.0)[0].X) == 22
     x = np.geomspace(1e-9, 1, 3000)[:, None]
-    assert len(merge_repeats(x, np.log(x)).X) == 3000
+    assert len(merge_repeats(x, np.log(x))[0].X) == 3000

@@ -1,1 +1,6 @@
-"""The estimators that need no settings. Import them from `meacd`, `nested_gp` and `tbcf`: this layout may change."""
+"""Surrogate models for costly simulators. The other estimators come from `meacd`, `nested_gp` and `tbcf`."""
+
+from uq_surrogates.core.inputs import sample
+from uq_surrogates.models.choice import Surrogate
+
+__all__ = ["Surrogate", "sample"]

@@ -1,1 +1,1 @@
-"""Moments, Sobol indices, probabilities and the next runs, for any model that offers a `Surface`."""
+"""The answers: each is a function of a `Surface`, and returns a `Result` with an interval and a goal for more runs."""

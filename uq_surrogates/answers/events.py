@@ -1,9 +1,10 @@
-"""Weighted points that follow the inputs' laws, but crowd where a rare event happens.
+"""Weighted points that follow the laws, but crowd where a rare event happens.
 
 They are drawn in normal scores, from a mixture of normal laws. Some of its parts are centred on the origin and reach
 far in every direction; the others are centred on the event's separate regions, found by the cross-entropy method.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +12,17 @@ from scipy import special
 from scipy.cluster.vq import vq
 from scipy.spatial.distance import cdist
 
-from uq_surrogates.answers.surface import Surface
 from uq_surrogates.core.inputs import quasi_uniform
-from uq_surrogates.core.tables import Array, by_chunks
+from uq_surrogates.core.tables import TINY, Array, by_chunks
+
+Margins = Callable[[Array], Array]  # from scores (n, d) to how far each output lies outside its event, (n, m)
 
 WIDENINGS = np.array([0, 1.8, 3.6])  # the parts at the origin have a standard deviation of 1 + this / √d
 SEARCH_POINTS = 4096  # in each round of the search
+SPREADS = (2.5, 1.8, 1.3, 1)  # of the scores in its first rounds: under wider laws, no region is rare
 MAX_ROUNDS = 10  # a round gains a factor of ten or more in rarity
-ELITE = 0.1  # the share of a round's points, those nearest to the event, on which the next is centred
-N_CENTRES = 8  # for one output's event
+ELITE = 0.02  # the share of a round's points, those nearest to the event, on which the next is centred at least
+N_CENTRES = 12  # for one output's event
 LLOYD_STEPS = 4  # of k-means: the centres need only be near their regions
 TEMPER = 0.5  # weights are raised to this power in clustering, so that a lesser region keeps a centre
 COMMON = 0.05  # an event of this probability needs no search
@@ -42,18 +45,21 @@ def draw_cloud(n: int, centres: Array, rng: np.random.Generator) -> Cloud:
     Z = means[part] + widths[part, None] * special.ndtri(quasi_uniform(len(part), d, rng))
 
     def log_density(Z: Array) -> Array:
-        exponents = -cdist(Z, means, "sqeuclidean") / (2 * widths**2) - d * np.log(widths)
-        return special.logsumexp(exponents, axis=1, b=counts)
+        exponents = np.log(counts) - d * np.log(widths) - cdist(Z, means, "sqeuclidean") / (2 * widths**2)
+        top = exponents.max(axis=1)
+        return top + np.log(np.exp(exponents - top[:, None]).sum(axis=1))
 
     return Cloud(Z, np.exp(-(Z**2).sum(axis=1) / 2 - by_chunks(log_density, Z, len(means))))
 
 
 def centres_of(Z: Array, weights: Array) -> Array:
     """Up to N_CENTRES centres of the weighted points: k-means, from a start that misses no distant region."""
-    weights = weights**TEMPER + np.finfo(float).tiny
+    weights = weights**TEMPER + TINY
     centres = Z[[weights.argmax()]]
+    distances = np.full(len(Z), np.inf)
     for _ in range(N_CENTRES - 1):
-        centres = np.vstack([centres, Z[np.argmax(weights * vq(Z, centres)[1] ** 2)]])
+        distances = np.minimum(distances, cdist(Z, centres[-1:], "sqeuclidean")[:, 0])
+        centres = np.vstack([centres, Z[np.argmax(weights * distances)]])
     for _ in range(LLOYD_STEPS):
         members = (vq(Z, centres)[0] == np.arange(len(centres))[:, None]) * weights
         members = members[members.any(axis=1)]
@@ -61,33 +67,27 @@ def centres_of(Z: Array, weights: Array) -> Array:
     return centres
 
 
-def margins(surface: Surface, Z: Array, above: Array, below: Array) -> Array:
-    """How far the predictions, (n, m), lie outside the event above < y < below: negative within it."""
+def find_event(margins: Margins, d: int, rng: np.random.Generator) -> Array:
+    """Centres, (k, d), for the regions of the scores in which an output's margin is negative.
 
-    def margin(Z: Array) -> Array:
-        f = surface.mean(surface.inputs.from_scores(Z))
-        return np.maximum(above - f, f - below)
-
-    return by_chunks(margin, Z, surface.width)
-
-
-def find_event(surface: Surface, above: Array, below: Array, rng: np.random.Generator) -> Array:
-    """Centres, (k, d), for the regions in which the outputs lie between above and below, each (m,)."""
-    none = np.empty((0, surface.d))
+    The first rounds look under wider laws, where points fall in every region by themselves. Following the margin down
+    from the centre would lose a region whose margin is in larger units than another's.
+    """
+    none = np.empty((0, d))
     first = draw_cloud(SEARCH_POINTS, none, rng)
-    first_margins = margins(surface, first.Z, above, below)
-    chances = first.weights @ (first_margins < 0)
+    chances = first.weights @ (margins(first.Z) < 0)
     rare = np.argsort(chances, kind="stable")[: np.sum(chances < COMMON)]
     found = [none]
     for output in rare[:: 1 + (len(rare) - 1) // MAX_SEARCHES] if len(rare) else rare:
-        cloud, margin = first, first_margins[:, output]
+        centres = none
         for round in range(MAX_ROUNDS):
+            spread = SPREADS[min(round, len(SPREADS) - 1)]
+            Z, weights = draw_cloud(SEARCH_POINTS, centres / spread, rng)
+            margin = margins(spread * Z)[:, output]
             level = max(np.quantile(margin, ELITE), 0)
             elite = margin < level if (margin < level).any() else margin <= level  # a plateau shows no way down
-            centres = centres_of(cloud.Z[elite], cloud.weights[elite])
-            if level == 0 and round > 0:
+            centres = centres_of(spread * Z[elite], weights[elite])
+            if level == 0 and spread == 1:
                 break
-            cloud = draw_cloud(SEARCH_POINTS, centres, rng)
-            margin = margins(surface, cloud.Z, above, below)[:, output]
         found.append(centres)
     return np.vstack(found)

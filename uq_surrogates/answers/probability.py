@@ -1,45 +1,108 @@
-"""The probability that an output passes a threshold, with an interval for the surrogate and the sampling."""
+"""The probability that a new run passes a threshold, its interval, and the runs that sharpen it."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from uq_surrogates.answers.events import draw_cloud, find_event, margins
-from uq_surrogates.answers.surface import Surface, normal_quantile
-from uq_surrogates.core.tables import Array, chunks
+from uq_surrogates.answers.events import Cloud, Margins, draw_cloud, find_event
+from uq_surrogates.answers.results import Result
+from uq_surrogates.core.inputs import quasi_uniform
+from uq_surrogates.core.laws import REACH
+from uq_surrogates.core.model import Belief
+from uq_surrogates.core.surface import Surface
+from uq_surrogates.core.tables import TINY, Array, Indices, chunks
+from uq_surrogates.design.goals import EXPLORE, Goal, Question
 
-N_POINTS = 2**16  # on which the predictions are counted
+COUNT_POINTS = 2**16  # on which the predictions are counted
 DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
+SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
+IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
+UNSEEN = 4.0  # with k runs as far out as an event, this / (k + 2)² of it may lie in regions that none has shown
 
 
 class Probability(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True)
-class ProbabilityResult:
-    """The probability under the surrogate, which estimates that under the simulator. One per output."""
+class ProbabilityResult(Result):
+    """`value` is the probability under the surrogate, which estimates that under the simulator. One per output."""
 
-    value: Any
-    standard_error: Any = field(repr=False)  # of the sampling alone
-    miscounted: Array = field(repr=False)  # the probability expected to be wrongly counted in, and wrongly left out
+    title = "Probability"
 
-    def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Probability, Probability]:
-        """The low and the high end for the simulator's probability.
+    def __init__(self, surface: Surface, value: Array, standard_errors: Array, question: Question) -> None:
+        self.value = surface.shaped(value)
+        self.standard_errors = surface.shaped(standard_errors)  # downwards and upwards
+        self.labels = {"value": [surface.labels]}
+        self.question = question
 
-        The miscounts on the two sides mostly cancel. Each end takes those of one side as a standard error.
-        """
-        down, up = normal_quantile(confidence_level) * (self.miscounted + self.standard_error) + UNRESOLVED
+    def _ends(self, z: float) -> tuple[Probability, Probability]:
+        down, up = z * self.standard_errors + UNRESOLVED
         return Probability(np.maximum(self.value - down, 0)), Probability(np.minimum(self.value + up, 1))
+
+
+@dataclass
+class Event:
+    """above < y < below, in the thresholds that the model's runs are to be held against, each (m,)."""
+
+    surface: Surface
+    above: Array
+    below: Array
+
+    def holds(self, y: Array) -> Array:
+        return (self.above < y) & (y < self.below)
+
+    def margins(self, rare: Array) -> Margins:
+        """Negative where the event happens or, for the outputs in which it is not `rare`, where it does not."""
+
+        def margins(Z: Array) -> Array:
+            y = self.surface.runs(Z)
+            return np.where(rare, 1, -1) * np.maximum(self.above - y, y - self.below)
+
+        return margins
+
+    def search(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Whether it is less likely than not, (m,), and centres for a cloud on that rarer side."""
+        d = self.surface.n_scores
+        rare = self.holds(self.surface.runs(special.ndtri(quasi_uniform(SIDE_POINTS, d, rng)))).mean(axis=0) < 0.5
+        return rare, find_event(self.margins(rare), d, rng)
+
+    def miscounted(self, belief: Belief, weights: Array) -> Array:
+        """The probability that is expected to be wrongly counted in, and wrongly left out, (2, m).
+
+        The two mostly cancel, and each end of an interval takes one of them as a standard error.
+        """
+        chance = belief.chance(self.above, self.below)
+        inside = self.holds(belief.mean)
+        return weights @ np.array([inside * (1 - chance), ~inside * chance])
+
+    def standard_errors(self, cloud: Cloud, rare: Array) -> tuple[Array, Array]:
+        """The miscounts (2, m), and the probability (m,) on the rare side that may lie where no run has looked.
+
+        A second way to fail shows only in runs that go as far out as the first.
+        """
+        surface = self.surface
+        miscounted = np.zeros((2, surface.m))
+        unseen = np.zeros(surface.m)
+        for rows in chunks(len(cloud.Z), 4 * surface.width):
+            belief = surface.belief_about_runs(cloud.Z[rows])
+            miscounted += self.miscounted(belief, cloud.weights[rows])
+            unseen += (cloud.weights[rows] * unseen_share(surface, cloud.Z[rows])) @ (self.holds(belief.mean) == rare)
+        return miscounted, unseen
+
+
+def unseen_share(surface: Surface, Z: Array) -> Array:
+    return UNSEEN / (surface.model.runs_beyond(surface.points(Z)) + 2) ** 2
 
 
 def read_event(surface: Surface, above: Any, below: Any) -> tuple[Array, Array]:
     if above is None and below is None:
         raise ValueError("give a threshold: above=, below=, or both for the range between them")
-    lowest = np.full(surface.m, -np.inf) if above is None else surface.read_level(above, "above")
-    highest = np.full(surface.m, np.inf) if below is None else surface.read_level(below, "below")
+    lowest = np.full(surface.m, -np.inf) if above is None else surface.per_output(above, "above")
+    highest = np.full(surface.m, np.inf) if below is None else surface.per_output(below, "below")
     if (lowest >= highest).any():
         raise ValueError(
             f"no output is both above={above} and below={below}: for the chance of leaving a range, add two calls"
@@ -50,22 +113,52 @@ def read_event(surface: Surface, above: Any, below: Any) -> tuple[Array, Array]:
 def probability(surface: Surface, above: Any, below: Any) -> ProbabilityResult:
     """P(above < y < below), by importance sampling. Either end may be None, and may be one number per output."""
     above, below = read_event(surface, above, below)
+    event = Event(surface, *surface.model.event(above, below))
     rng = np.random.default_rng(surface.seed)
-    centres = find_event(surface, above, below, rng)
+    rare, centres = event.search(rng)
 
-    Z, weights = draw_cloud(N_POINTS, centres, rng)
+    Z, weights = draw_cloud(COUNT_POINTS, centres, rng)
     weights /= weights.sum()
     value, squares = np.zeros((2, surface.m))
     for rows in chunks(len(Z), surface.width):
-        inside = margins(surface, Z[rows], above, below) < 0
+        inside = event.holds(surface.runs(Z[rows]))
         value += weights[rows] @ inside
         squares += weights[rows] ** 2 @ inside
-    variance = squares * (1 - value) ** 2 + (weights @ weights - squares) * value**2
+    sampling = np.sqrt(np.maximum(squares * (1 - value) ** 2 + (weights @ weights - squares) * value**2, 0))
 
-    Z, weights = draw_cloud(DOUBT_POINTS, centres, rng)
-    miscounted = np.zeros((2, surface.m))
-    for rows in chunks(len(Z), 4 * surface.width):
-        chance = surface.outlook(surface.inputs.from_scores(Z[rows])).chance(above, below).clip(0, 1)
-        inside = margins(surface, Z[rows], above, below) < 0
-        miscounted += weights[rows] @ np.array([inside * (1 - chance), ~inside * chance])
-    return ProbabilityResult(*map(surface.shaped, (value.clip(0, 1), np.sqrt(variance.clip(0)), miscounted)))
+    miscounted, unseen = event.standard_errors(draw_cloud(DOUBT_POINTS, centres, rng), rare)
+    errors = miscounted + sampling + unseen * np.array([~rare, rare])
+    question = Question.about(surface, functools.partial(event_goal, above=above, below=below))
+    return ProbabilityResult(surface, value.clip(0, 1), errors, question)
+
+
+def threshold_question(surface: Surface, threshold: Array) -> Question:
+    """On which side of a threshold, (m,), the outputs fall."""
+    return Question.about(surface, functools.partial(event_goal, above=np.full(surface.m, -np.inf), below=threshold))
+
+
+def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: Array) -> Goal:
+    """An error costs the probability that it miscounts, as a share of the event's.
+
+    The more of the interval is due to regions that no run has shown, the more runs go in search of them.
+    """
+    event = Event(surface, *surface.model.event(above, below))
+    rare, centres = event.search(rng)
+    Z, weights = cloud = draw_cloud(DOUBT_POINTS, centres, rng)
+    miscounted, unseen = event.standard_errors(cloud, rare)
+    miscounted = miscounted.sum(axis=0)
+    chances = weights @ (event.margins(rare)(Z) < 0)
+    chances = np.where(chances > 0, chances, miscounted) + UNRESOLVED
+
+    inwards = np.argsort(-np.linalg.norm(Z, axis=1))
+    relevant = inwards[np.cumsum(weights[inwards]) >= IRRELEVANT * chances.min()]
+    kept = rng.permutation(relevant[(np.abs(Z[relevant]) <= REACH).all(axis=1)])
+
+    def cost(rows: Indices, belief: Belief) -> Array:
+        if surface.model.n_noises:
+            belief = belief.moved_to(surface.runs(Z[kept[rows]]))
+        chance = belief.chance(event.above, event.below)
+        return np.where(event.holds(belief.mean), 1 - chance, chance) / chances
+
+    explore = np.sum(unseen / chances) / (np.sum((unseen + miscounted) / chances) + TINY)
+    return Goal(surface.points(Z[kept]), weights[kept], cost, max(EXPLORE, explore))

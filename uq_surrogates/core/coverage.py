@@ -1,6 +1,7 @@
 """Where the runs lie, beside where the inputs' laws put their weight."""
 
 import numpy as np
+from scipy import stats
 from scipy.spatial import KDTree
 
 from uq_surrogates.core.inputs import Inputs, quasi_uniform
@@ -14,7 +15,9 @@ UNCOVERED = 0.1  # the share of the laws that may lie off the runs, beyond what 
 LUCK = 4  # n random runs can leave a share of this / n more than an even design does
 LONG_GAP = 2  # times the mean gap between an input's values: a longer one marks a tail, and counts as only this long
 FEW_LEFT = 0.2  # if the runs cover less of their box, they lie near a curve or a surface
-NEIGHBOURS = 4  # over which the density of the runs is measured
+NEIGHBOURS = 4  # towards which points are then placed
+BY_CHANCE = 1e-3  # runs that uniform laws would give less often than this contradict them,
+NOTICEABLE = 0.25  # if a correlation, or a like measure of their shape, is also above this
 
 
 def off_the_runs(X: Array, points: Array, usual: Array) -> Mask:
@@ -47,23 +50,41 @@ def uncovered_share(X: Array, inputs: Inputs, seed: int) -> float:
     rng = np.random.default_rng(seed)
     X = thinned(X, rng)
     points = inputs.draw(N_POINTS, rng)
-    usual = inputs.draw(len(X), rng)
-    share = off_the_runs(X, points, usual).mean()
+    usual = inputs.from_scores(rng.standard_normal(X.shape))
+    share = off_the_runs(X, points, usual).mean() if varies(X).any() else 0
     if share <= UNCOVERED:
         return 0.0
-    by_chance = 2 * off_the_runs(usual, points, usual).mean() + LUCK / len(X)
+    by_chance = LUCK / len(X) + (2 * off_the_runs(usual, points, usual).mean() if varies(usual).any() else 0)
     return float(share) if share > min(UNCOVERED + by_chance, 1 - UNCOVERED) else 0.0
 
 
-def new_points(X: Array, inputs: Inputs | None, seed: int, n: int = N_POINTS) -> Array:
-    """At most n points over which to average a model's error, for `error_`. X holds the distinct runs.
+def unlike_a_box(X: Array) -> str | None:
+    """How the runs contradict independent uniform laws on their bounding box, if they do."""
+    X = X[:, varies(X)]
+    n, d = X.shape
+    if any(len(np.unique(column)) == 2 for column in X.T):
+        return "take only two values in a column, which may be a switch"
+    u = 2 * (X - X.min(axis=0)) / np.ptp(X, axis=0) - 1
+    effects = {  # under uniform laws, each is normal with the variance 1 / n
+        "lean to one side": np.sqrt(3) * u.mean(axis=0),
+        "thin out towards the edges": np.minimum(np.sqrt(5) * (3 * u**2 - 1).mean(axis=0) / 2, 0),
+        "are correlated": np.atleast_2d(np.corrcoef(u.T))[np.triu_indices(d, 1)],
+    }
+    for shape, sizes in effects.items():
+        if np.abs(sizes).max(initial=0) > NOTICEABLE:
+            together = stats.chi2.sf(n * sizes @ sizes, len(sizes))
+            alone = len(sizes) * stats.chi2.sf(n * np.max(sizes**2), 1)
+            if min(together, alone) < BY_CHANCE:
+                return shape
+    return None
 
-    They follow the laws. Without laws they spread evenly over the region of the runs, however the runs crowd within
-    it, and thin out where the runs do at its edge.
+
+def among_runs(X: Array, n: int, seed: int) -> Array:
+    """At most n points that spread evenly over the region of the distinct runs X, and thin out where they do.
+
+    They stand for laws that were not given, in `error_`.
     """
     rng = np.random.default_rng(seed)
-    if inputs is not None:
-        return inputs.draw(n, rng)
     X = thinned(X, rng)
     U = np.vstack([quasi_uniform(size, X.shape[1], rng) for size in (n, len(X))])
     points, usual = np.split(np.column_stack(list(map(spread_over, X.T, U.T))), [n])
@@ -83,16 +104,3 @@ def spread_over(column: Array, u: Array) -> Array:
     gaps = np.diff(values)
     mass = np.r_[0, np.cumsum(np.minimum(gaps, LONG_GAP * gaps.mean()))]
     return np.interp(u * mass[-1], mass, values)
-
-
-def shares(X: Array, points: Array) -> Array:
-    """A weight for each run, (n,), summing to 1, such that a mean over the runs estimates the mean over the points.
-
-    It is the ratio of their densities: the number of points in the ball that holds a run's nearest few others.
-    """
-    columns = varies(X)
-    units = X.std(axis=0)[columns]
-    x = X[:, columns] / units
-    radius = KDTree(x).query(x, [min(NEIGHBOURS + 1, len(x))])[0][:, 0]
-    counts = KDTree(points[:, columns] / units).query_ball_point(x, radius, return_length=True)
-    return counts / counts.sum() if counts.any() else np.full(len(x), 1 / len(x))

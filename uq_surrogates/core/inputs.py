@@ -1,14 +1,27 @@
-"""The independent inputs of a study, and Sobol points that follow them."""
+"""The joint law of a study's inputs, and Sobol points that follow it."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
+from scipy.sparse.csgraph import connected_components
 
 import meacd
-from uq_surrogates.core.laws import Law, Uniform, between, exact_ppf, read_law
-from uq_surrogates.core.tables import Array, name_rows, read_count, varies
+from uq_surrogates.core.dependence import ROUNDING, Rows, read_correlation
+from uq_surrogates.core.laws import Law, Uniform, between, exact_ppf, read_law, weighted
+from uq_surrogates.core.tables import (
+    Array,
+    Indices,
+    column_names,
+    name_rows,
+    read_count,
+    read_numbers,
+    read_points,
+    varies,
+)
 
 GivenInputs = Sequence[Any] | Mapping[str, Any]
 
@@ -19,26 +32,116 @@ STORED_DIGITS = 1e-6  # the relative rounding by which a stored run may lie outs
 
 
 class Inputs(NamedTuple):
-    """The maps between points X in physical units, their normal scores Z and their probabilities U, all (n, d)."""
+    """The maps to points X, (n, d), in physical units, from independent normal scores Z or probabilities U.
+
+    The maps back take each input alone, and so undo no dependence.
+    """
 
     names: list[Any] | None
-    laws: list[Law]
+    laws: list[Law]  # of each input alone
+    correlation: Array | None = None  # (d, d), of the inputs' normal scores
+    tables: tuple[Rows, ...] = ()  # of the inputs that are drawn together
+    assumed: bool = False  # whether the runs' bounding box stands in for laws that were not given
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(name) for name in self.names] if self.names else [f"x{j}" for j in range(len(self.laws))]
+
+    @property
+    def blocks(self) -> Indices:
+        """A number for each input, which those that depend on each other share."""
+        linked = np.eye(len(self.laws), dtype=bool) if self.correlation is None else self.correlation != 0
+        for table in self.tables:
+            linked[np.ix_(table.columns, table.columns)] = True
+        return connected_components(linked)[1]
+
+    @property
+    def support(self) -> Array:
+        """The least and the greatest value of each input, (2, d)."""
+        return np.transpose([law.support for law in self.laws])
+
+    def position(self, key: Any, label: str) -> int:
+        """That of an input, given its name or its position. `label` names the argument in a refusal."""
+        if self.names and key in self.names:
+            return self.names.index(key)
+        if not isinstance(key, Integral) or key not in range(len(self.laws)):
+            known = f"{self.names}, or their positions" if self.names else f"0 to {len(self.laws) - 1}"
+            raise ValueError(f"{label} holds {key!r}, which is no input: the inputs are {known}")
+        return int(key)
 
     def _map(self, method: str, points: Array) -> Array:
         columns = zip(self.laws, points.T, strict=True)
         return np.column_stack([getattr(law, method)(column) for law, column in columns])
 
     def from_scores(self, Z: Array) -> Array:
-        return self._map("from_scores", Z)
+        if self.correlation is not None:
+            Z = Z @ np.linalg.cholesky(self.correlation + ROUNDING * np.eye(len(self.laws))).T
+        X = self._map("from_scores", Z)
+        for table in self.tables:
+            X[:, table.columns] = table.from_scores(Z[:, table.columns])
+        return X
 
     def to_scores(self, X: Array) -> Array:
         return self._map("to_scores", X)
 
     def ppf(self, U: Array) -> Array:
-        return self._map("ppf", U)
+        independent = self.correlation is None and not self.tables
+        return self._map("ppf", U) if independent else self.from_scores(special.ndtri(U))
 
     def cdf(self, X: Array) -> Array:
         return self._map("cdf", X)
+
+    def straighten(self, X: Array) -> Array:
+        """Bounded inputs made uniform and others normal, with mean 0 and variance 1: where distances are measured."""
+        bounded = np.isfinite(self.support).all(axis=0)
+        return np.where(bounded, np.sqrt(12) * (self.cdf(X) - 0.5), self.to_scores(X))
+
+    def nearest(self, X: Array) -> Array:
+        """The points, with each value moved to the nearest that its input can take."""
+        return self._map("nearest", X)
+
+    def read_change(self, laws: Any, correlation: Any, rows: Any) -> Callable[["Inputs"], "Inputs"]:
+        """The arguments of `under`, checked, as a function from old inputs to new."""
+        if not hasattr(laws, "items") and laws is not None:
+            raise ValueError(f"laws must be a dict by input, or the result of calibrate or minimize, not {laws!r}")
+        new = {}
+        for key, given in [] if laws is None else laws.items():
+            label = f"laws[{key!r}]"
+            fixed = isinstance(given, Real) or getattr(given, "shape", None) == ()
+            law = between(*read_numbers([given] * 2, label)) if fixed else read_law(given, label)
+            new[self.position(key, "laws")] = law
+        matrix = None if correlation is None else read_correlation(correlation, len(self.laws), self.names)
+        table = None if rows is None else self.read_rows(rows, "rows")
+        return functools.partial(Inputs.changed, laws=new, correlation=matrix, table=table and Rows(*table))
+
+    def read_rows(self, rows: Any, label: str) -> tuple[list[int], Array]:
+        """The positions of the inputs in a table, which has names or else holds them all, and its values."""
+        names = column_names(rows)
+        columns = [self.position(name, label) for name in names or range(len(self.laws))]
+        values = read_points(rows, len(columns), names, label)
+        if len(values) == 0 or len(set(columns)) < len(columns):
+            raise ValueError(f"{label} has {len(values)} rows of the inputs {columns}: give some, of each input once")
+        return columns, values
+
+    def changed(self, laws: Mapping[int, Law], correlation: Array | None = None, table: Rows | None = None) -> "Inputs":
+        """With other laws for the inputs at some positions, another correlation, or a table. The later law holds."""
+        laws = dict(laws)
+        replaced = set(laws)
+        if correlation is None:
+            correlation = self.correlation
+        else:
+            replaced |= set(np.flatnonzero((correlation != 0).sum(axis=0) > 1))
+        if table:
+            for column, values in zip(table.columns, table.values.T, strict=True):
+                laws[column] = weighted(*np.unique(values, return_counts=True), (values.min(), values.max()))
+        all_laws = [laws.get(j, law) for j, law in enumerate(self.laws)]
+        if correlation is not None:
+            free = np.array([np.less(*law.support) for law in all_laws])
+            free[table.columns if table else []] = False
+            correlation = np.where(np.outer(free, free), correlation, np.eye(len(free)))
+        tables = [rest for old in self.tables for rest in old.without(replaced | set(laws))]
+        assumed = self.assumed and len(laws) < len(all_laws)
+        return Inputs(self.names, all_laws, correlation, (*tables, table) if table else tuple(tables), assumed)
 
     def draw(self, n: int, rng: np.random.Generator) -> Array:
         """n scrambled Sobol points that follow the laws."""
@@ -68,7 +171,7 @@ def read_inputs(inputs: GivenInputs) -> Inputs:
 
 def portable(inputs: GivenInputs) -> GivenInputs:
     """The same inputs, fit for a pickle: SciPy's laws hold a random state, and some do not pickle at all."""
-    names, laws = read_inputs(inputs)
+    names, laws, *_ = read_inputs(inputs)
     plain = [law.support if isinstance(law, Uniform) else law for law in laws]
     return dict(zip(names, plain, strict=True)) if names else plain
 
@@ -77,7 +180,7 @@ def box_around(X: Array, names: list[Any] | None = None) -> Inputs:
     """Uniform inputs on the bounding box of the points."""
     lows = X.min(axis=0)
     highs = np.where(varies(X), X.max(axis=0), lows)
-    return Inputs(names, list(map(between, lows.tolist(), highs.tolist())))
+    return Inputs(names, list(map(between, lows.tolist(), highs.tolist())), assumed=True)
 
 
 def quasi_uniform(n: int, d: int, rng: np.random.Generator) -> Array:

@@ -63,6 +63,9 @@ class Law:
     def cdf(self, x: Array) -> Array:
         return special.ndtr(self.to_scores(x))
 
+    def nearest(self, x: Array) -> Array:
+        return np.clip(x, *self.support)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_splines"}
 
@@ -120,6 +123,9 @@ class Discrete(Law):
 
     def to_scores(self, x: Array) -> Array:
         return np.clip(special.ndtri(self.cdf(x)), SCORES[0], SCORES[-1])
+
+    def nearest(self, x: Array) -> Array:
+        return self.values[np.searchsorted((self.values[1:] + self.values[:-1]) / 2, x)]
 
     def cdf(self, x: Array) -> Array:
         masses = self.masses
@@ -224,10 +230,16 @@ def tabulate(given: Any) -> Law:
 def tabulate_discrete(given: Any, support: tuple[float, float]) -> Discrete:
     family = getattr(given, "dist", given)
     if hasattr(family, "xk"):  # rv_discrete(values=...), whose values need not be whole
-        values = family.xk - family.xk[0] + support[0]
-    else:
-        first, last = exact_quantiles(given, np.array([-REACH - 1, REACH + 1]))
-        values = np.arange(first, last + 1, np.ceil((last - first + 1) / MAX_VALUES))
-    borders, kept = np.unique(exact_scores(given, values), return_index=True)
+        masses = family.pk[family.pk > 0]
+        return weighted(given.ppf(np.cumsum(masses) - masses / 2), masses, support)
+    first, last = exact_quantiles(given, np.array([-REACH - 1, REACH + 1]))
+    values = np.arange(first, last + 0.5, np.ceil((last - first + 1) / MAX_VALUES))
+    shift = 0.5 * (first % 1 != 0)  # so that rounding cannot put a value that is not whole below itself
+    borders, kept = np.unique(exact_scores(given, values + shift), return_index=True)
     kept = kept[borders > -np.inf]  # values of no probability are left out
     return Discrete(borders[borders > -np.inf][:-1], values[kept].astype(float), support)
+
+
+def weighted(values: Array, masses: Array, support: tuple[float, float]) -> Discrete:
+    """The law of some rising values, whose probabilities are in proportion to the masses."""
+    return Discrete(special.ndtri(np.cumsum(masses)[:-1] / masses.sum()), values.astype(float), support)

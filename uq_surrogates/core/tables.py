@@ -12,6 +12,8 @@ Array = NDArray[Any]  # of floats
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+TINY = 1e-300  # keeps a division or a logarithm finite
+UNSTEADY = 1e-3  # values closer than this share of their column's widest gap, and a tenth of it of the range, are one
 ROWS_SHOWN = 10  # in a message
 CHUNK_ROWS = 16_384  # enough to hide Python's overhead
 CHUNK_NUMBERS = 2**20  # 8 MB, so that wide rows make short chunks
@@ -26,6 +28,8 @@ def name_rows(bad: Mask) -> str:
 def read_numbers(values: Any, label: str) -> Array:
     """An array of finite floats, of one dimension or more. `label` names the argument in a refusal."""
     try:
+        if isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
+            values = np.ma.asarray(values)
         array = np.atleast_1d(np.asarray(values))
         kinds = {array.dtype.kind}
         if array.dtype == object:
@@ -54,7 +58,7 @@ def row_names(row: Any) -> list[Any] | None:
 def column_names(X: Any) -> list[Any] | None:
     """The names in a DataFrame, a dict of columns, a record array or a list of labelled rows; else None."""
     if hasattr(X, "columns"):
-        return list(X.columns)
+        return list(X.column_names if hasattr(type(X), "column_names") else X.columns)  # Arrow's columns are arrays
     if isinstance(X, Mapping):
         return list(X)
     if isinstance(X, np.ndarray) and X.dtype.names:
@@ -93,6 +97,8 @@ def pick_columns(X: Any, names: Sequence[Any], label: str) -> Any:
     if found is None:
         return X
     check_names(names, found, label)
+    for name in names[1:] if isinstance(X, Mapping) else []:
+        check_row_labels(X[names[0]], X[name], f"the columns {names[0]!r} and {name!r} of {label}")
     columns = [read_numbers(X[name], f"column {name!r} of {label}") for name in names]
     if len({column.shape for column in columns}) > 1:
         raise ValueError(f"the columns of {label} differ in shape: {[column.shape for column in columns]}")
@@ -113,9 +119,9 @@ def read_points(X: Any, d: int | None = None, names: Sequence[Any] | None = None
     return X
 
 
-def read_outputs(y: Any, X: Array, label: str = "y") -> Array:
-    """The outputs at the points X, as an (n,) or (n, m) array."""
-    y = read_numbers(y, label)
+def read_outputs(y: Any, X: Array, label: str = "y", names: Sequence[Any] | None = None) -> Array:
+    """The outputs at the points X, as an (n,) or (n, m) array, by name where both sides have names."""
+    y = read_numbers(pick_columns(y, names, label) if names else y, label)
     if y.ndim > 2 or len(y) != len(X) or 0 in y.shape[1:]:
         transposed = len(y) in X.shape[1:] or len(X) in y.shape[1:]
         hint = "is one transposed?" if transposed else "give a row of each per run"
@@ -123,10 +129,16 @@ def read_outputs(y: Any, X: Array, label: str = "y") -> Array:
     return y
 
 
-def check_same_order(X: Any, y: Any) -> None:
-    """Refuse two pandas tables whose row labels are the same, but in another order."""
-    if hasattr(X, "iloc") and hasattr(y, "iloc") and not X.index.equals(y.index) and set(X.index) == set(y.index):
-        raise ValueError("X and y have the same row labels in another order: align them, as in y.loc[X.index]")
+def check_row_labels(X: Any, y: Any, label: str = "X and y") -> None:
+    """Refuse two pandas tables whose row labels disagree. An index that was reset pairs by position."""
+    X = next(iter(X.values()), None) if isinstance(X, Mapping) else X
+    if not (hasattr(X, "iloc") and hasattr(y, "iloc")) or len(X) != len(y) or X.index.equals(y.index):
+        return
+    if set(X.index) == set(y.index):
+        raise ValueError(f"{label} have the same row labels in another order: align them, as in y.loc[X.index]")
+    if list(range(len(X))) not in (list(X.index), list(y.index)):
+        rows = name_rows(np.asarray(X.index, object) != np.asarray(y.index, object))
+        raise ValueError(f"{label} have different row labels in {rows}: keep the same rows of both, or reset an index")
 
 
 def read_count(n: Any, label: str, least: int = 0, most: float = np.inf) -> int:
@@ -150,6 +162,23 @@ def finite_rows(values: Array) -> Mask:
 def varies(table: Array) -> Mask:
     """The columns whose values differ by more than rounding."""
     return np.ptp(table, axis=0) > 4 * np.spacing(np.abs(table).max(axis=0))
+
+
+def ranks(table: Array) -> Indices:
+    """Each entry's rank among its column's distinct values. Those of a grid may be a little unsteady."""
+    order = np.argsort(table, axis=0)
+    gaps = np.diff(np.take_along_axis(table, order, 0), axis=0)
+    least = np.minimum(UNSTEADY * gaps.max(axis=0, initial=0), UNSTEADY / 10 * np.ptp(table, axis=0))
+    distinct = gaps > least + 4 * np.spacing(np.abs(table).max(axis=0))
+    ranks = np.zeros_like(order)
+    np.put_along_axis(ranks, order[1:], distinct.cumsum(axis=0), 0)
+    return ranks
+
+
+def own_size(table: Array) -> Array:
+    """The unit of a column that never varied."""
+    sizes = np.abs(table).max(axis=0)
+    return np.where(sizes > 0, sizes, 1)
 
 
 def warn_if_constant(y: Array) -> None:

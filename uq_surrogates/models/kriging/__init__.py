@@ -2,5 +2,5 @@
 
 Each module builds on those before it: `bends` and `tails` reshape the inputs; `kernels`; one `process`; its
 `likelihood`; the `optimiser` of its hyperparameters; the `search` among models; a `fit` with calibrated error bars;
-the `gaps` of a grid; the `parts` of several outputs; the `emulator` of one code in physical units; and `gp`.
+the `parts` of several outputs; the `regression` in physical units; and `gp`.
 """

@@ -7,7 +7,7 @@ from scipy import special
 from scipy.spatial.distance import cdist
 
 from uq_surrogates.core.tables import Array, Indices
-from uq_surrogates.models.kriging.bends import curved_part, unbend
+from uq_surrogates.models.kriging.bends import bend, curved_part, unbend
 from uq_surrogates.models.kriging.optimiser import Estimate, optimise
 from uq_surrogates.models.kriging.process import TINY, Process, Sample, product
 from uq_surrogates.models.kriging.search import (
@@ -34,6 +34,7 @@ MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
 LEVEL = 0.975  # the quantile at which Student's law is matched
 REACH = 2  # standard deviations at which a bent interval is measured
 N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
+NOISE_SCATTER = 2  # times the usual variance, which noise alone gives a few runs by chance
 LOCAL_SHARE = 0.85  # of a variance is set by the misses nearby; the rest allows for trouble that no run has met
 
 
@@ -149,17 +150,20 @@ class Fit:
         weights = closeness * closeness * closeness + TINY
         return product(weights, self._trouble) / weights.sum(axis=1, keepdims=True)
 
-    def posterior(self, x: Array, cautious: bool) -> tuple[Array, Array]:
-        """The mean, (a, m), and about it a new run's error bar, or if not cautious its RMS error."""
+    def noise(self, y: Array) -> Array:
+        """The standard deviation of a new run about the prediction y, (a, m)."""
+        return self.process.sigma * np.sqrt(self.process.factor.noise) / bend(y, self.process.model.y_bend).slope
+
+    def posterior(self, x: Array) -> tuple[Array, Array]:
+        """The mean, (a, m), and its error bar. Misses nearby that the noise cannot account for count in it."""
         g = self.process.to_runs(x)
         y_bend = self.process.model.y_bend
         f = self.process.latent(g)
-        mean, slope = unbend(f, y_bend)
-        variance = self.process.variance(g) + self.process.factor.noise
-        error = self.sigma * np.sqrt(variance[:, None] * self.local_variance(g))
+        mean = unbend(f, y_bend).value
+        local = self.local_variance(g)
+        misfit = self.process.factor.noise * np.maximum(local - NOISE_SCATTER, 0)
+        error = self.sigma * np.sqrt(self.process.variance(g)[:, None] * local + misfit)
         error = np.hypot(error, f - curved_part(f, y_bend))  # the bend goes on straight there, but the output need not
-        if not cautious:
-            return mean, slope * error
         if y_bend == 0:
             return mean, self.caution * error
         longer_side = unbend(f + np.copysign(REACH * self.caution * error, y_bend), y_bend).value - mean

@@ -1,19 +1,17 @@
-"""A code's outputs, parted among kernels, and the correlation of their errors. Everything here is scaled to [0, 1]."""
+"""A code's outputs, parted among kernels. Everything here is scaled to [0, 1]."""
 
 import numpy as np
 
+from uq_surrogates.core.model import MAX_VECTOR
 from uq_surrogates.core.tables import Array, Indices
 from uq_surrogates.models.kriging.fit import Choice, Fit, rms, sketch
-from uq_surrogates.models.kriging.gaps import find_gaps
 from uq_surrogates.models.kriging.kernels import Nested, Tree
 from uq_surrogates.models.kriging.process import TINY, Sample
 from uq_surrogates.models.kriging.search import find_tree
 from uq_surrogates.models.kriging.tails import NO_SQUEEZE, Squeeze, find_squeeze
 
-MAX_VECTOR = 16  # up to this many outputs have a kernel each, and more share at most as many
 WORTH_A_KERNEL = 1.5  # times less error
 RESOLVED = 1e-5  # of an output's range: an error that is not worth another kernel
-MAX_ERRORS = 16  # independent errors per kernel
 NEGLIGIBLE = 1e-3  # the share of an output's error by which it must differ from the others'
 
 
@@ -25,7 +23,6 @@ class Part:
         self.squeeze = squeeze
         self.sample = sample.outputs(columns)._replace(x=squeeze(sample.x).value)
         self.fit = Fit(self.sample, seed, start)
-        self.gaps = find_gaps(self.fit.process, self.sample.x)
 
     @property
     def error(self) -> float:
@@ -34,16 +31,8 @@ class Part:
     def mean(self, x: Array) -> Array:
         return self.fit.process.mean(self.squeeze(x).value)
 
-    def jacobian(self, x: Array) -> Array:
-        value, slope = self.squeeze(x)
-        return self.fit.process.jacobian(value) * slope[:, None]
-
-    def posterior(self, x: Array, cautious: bool) -> tuple[Array, Array]:
-        x = self.squeeze(x).value
-        mean, std = self.fit.posterior(x, cautious)
-        for gaps in self.gaps:
-            std = np.hypot(std, gaps.std(x) * (self.fit.caution if cautious else 1))
-        return mean, std
+    def posterior(self, x: Array) -> tuple[Array, Array]:
+        return self.fit.posterior(self.squeeze(x).value)
 
     def covariance(self, xa: Array, xb: Array) -> tuple[Array, Array, float]:
         """Between xa and xb, (a, b); the variance at xa, (a,); and the nugget of a run, all in one unit."""
@@ -111,26 +100,3 @@ def fit_parts(sample: Sample, seed: int, start: list[Part] | None) -> list[Part]
         if not halves:
             parts.append(part)
     return parts + waiting
-
-
-def mix_errors(parts: list[Part]) -> tuple[Array, list[slice]]:
-    """How much of each of q independent errors an output has, (m, q) with rows of length 1, and each part's errors.
-
-    The outputs' errors are correlated as their misses are. Each part in turn adds the principal directions of its
-    misses that the earlier parts leave: a Cholesky factorisation by blocks.
-    """
-    columns = np.concatenate([part.columns for part in parts])
-    misses = np.hstack([unit_misses(part) for part in parts])[:, np.argsort(columns)]
-    blocks = []
-    which: list[slice] = []
-    for part in parts:
-        directions, sizes, _ = np.linalg.svd(misses[:, part.columns], full_matrices=False)
-        directions = directions[:, :MAX_ERRORS] * (sizes[:MAX_ERRORS] > NEGLIGIBLE)
-        block = misses.T @ directions
-        misses -= directions @ block.T
-        block[part.columns, 0] += TINY  # an output with no misses still has an error
-        first = which[-1].stop if which else 0
-        which.append(slice(first, first + block.shape[1]))
-        blocks.append(block)
-    mixing = np.hstack(blocks)
-    return mixing / np.linalg.norm(mixing, axis=1, keepdims=True), which

@@ -1,6 +1,5 @@
 """The finished piecewise model: the choice among its rival forms, its predictions, and its belief about their error."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +18,6 @@ JUMP_PRICE = 1.1  # for a partition with a jump
 SMOOTH_PRICE = 3  # for one that only cuts up a smooth function, where the search has the most choice
 FRONT_PRICE = 1.1  # for one front, whose level's terms were picked by the same runs
 MISROUTING = 0.5  # the share of the gate's left-out mistakes that counts: a run left out leaves a gap in the border
-MARGIN = 3  # typical errors, within which a prediction counts as right ...
-MARGIN_LIMITS = (0.05, 0.5)  # ... but kept between these many standard deviations of f
 UNLIKELY = 1e-6  # an element with less probability is left out of the outlook
 LEAST_VARIANCE = 1e-30  # keeps ratios finite where a model is exact
 
@@ -36,7 +33,7 @@ class Fit(NamedTuple):
     errors: Array  # (N,): each run's squared error when it is left out of its model and of the gate
     spread: Spread
     shares: Array  # (E, m): each output's share of a model's error
-    margin: float  # how close a prediction must be to count as right
+    left_out: Array  # (N, m): residuals of that size, in the direction of those of the element it is sent to
 
     @property
     def strays(self) -> Mask:
@@ -63,8 +60,13 @@ class Fit(NamedTuple):
                 f[rows] = model(x[rows])
         return f
 
+    def noise(self, x: Array) -> Array:
+        """The variance of a new run about the prediction, (n, m)."""
+        element = self.element(x) if len(self.models) > 1 else np.zeros(len(x), np.intp)
+        return (np.array([[model.noise] for model in self.models]) * self.shares)[element]
+
     def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        """The belief about a new run, a mixture of E normal laws: weights (E, n), means and stds (E, n, m)."""
+        """The belief about the mean response, a mixture of E normal laws: weights (E, n), means and stds (E, n, m)."""
         weights = self.weights(x)
         weights = np.where(weights > UNLIKELY, weights, 0)
         means = np.zeros((*weights.shape, self.shares.shape[1]))
@@ -100,10 +102,14 @@ def finish(partition: Partition, gate: Any, routing: Array) -> Fit:
     models = [element.model for element in partition.elements]
     rows = np.array([element.rows for element in partition.elements])
     shares = np.array([output_shares(model, data.x[own], data.f[own]) for model, own in zip(models, rows, strict=True)])
-    margin = float(np.clip(MARGIN * math.sqrt(partition.typical_error()), *MARGIN_LIMITS))
     errors = routed_errors(partition, routing)
+    residuals = np.empty_like(data.f)
+    for e, model in enumerate(models):
+        sent = routing.argmax(1) == e
+        residuals[sent] = data.f[sent] - by_chunks(model.__call__, data.x[sent], data.f.shape[1])
+    left_out = residuals * np.sqrt(errors / ((residuals**2).sum(1) + LEAST_VARIANCE**2))[:, None]
     return Fit(
-        models, gate, partition.labels, rows, routing, errors, Spread(data.x, data.f, partition.error), shares, margin
+        models, gate, partition.labels, rows, routing, errors, Spread(data.x, data.f, partition.error), shares, left_out
     )
 
 

@@ -1,31 +1,33 @@
 """MEACD, the estimator: its settings, its choice of units, and what it reports."""
 
-import logging
+import functools
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from meacd import Array, Indices, Range
-from uq_surrogates.answers.surface import Outlook
-from uq_surrogates.core.estimator import Estimator
 from uq_surrogates.core.inputs import GivenInputs, Inputs
 from uq_surrogates.core.repeats import Table
-from uq_surrogates.core.tables import by_chunks, name_rows, read_count, varies
-from uq_surrogates.models.piecewise.paper import fit_paper
+from uq_surrogates.core.tables import TINY, by_chunks, name_rows, read_count, varies
+from uq_surrogates.models.emulator import Emulator, fit_emulator
+from uq_surrogates.models.piecewise.paper import Published
+from uq_surrogates.models.piecewise.partition import TYPICAL
 from uq_surrogates.models.piecewise.robust import fit_robust
 from uq_surrogates.models.piecewise.search import Settings
 from uq_surrogates.models.piecewise.units import FAR
+from uq_surrogates.models.regressor import Regressor
 
-logger = logging.getLogger("meacd")
-
+CLOSE = 3  # typical errors, within which a prediction counts as right,
+CLOSE_LIMITS = (0.05, 0.5)  # but kept between these many standard deviations of y
 PAPER_TOL = 1e-5  # the paper's δ_min
 ROBUST_TOL = 1e-8  # of the variance: four digits
 LEAST_TOL = 1e-20  # likewise: below this is rounding
 
 
-class MEACD(Estimator):
+class MEACD(Regressor):
     """A piecewise polynomial surrogate, fitted to any table of runs.
 
     Parameters
@@ -50,7 +52,6 @@ class MEACD(Estimator):
     """
 
     MAX_INPUTS = 40
-    N_CANDIDATES = 2**16  # the doubt about a border lies in a thin band
 
     def __init__(
         self,
@@ -74,19 +75,18 @@ class MEACD(Estimator):
         self.classifier = classifier
         self.seed = seed
 
-    def predict(self, X: ArrayLike, theta: float = 0.0) -> Array:
+    def predict(self, X: ArrayLike, theta: float = 0.0) -> Array:  # type: ignore[override]
         """Eq. 19 at the points X, (n,) or (n, m) as y was; NaN where the confidence is below theta."""
         if not isinstance(theta, Real) or not 0 <= float(theta) <= 1:
             raise ValueError(f"theta must be a number from 0 to 1, not {theta!r}")
-        y = super().predict(X)
+        y = super().predict(self._read(X))
         if theta:
             y[self.confidence(X) < theta] = np.nan
         return y
 
     def element(self, X: ArrayLike) -> Indices:
         """The element that each point lies in."""
-        X = self._read(X)
-        return by_chunks(self._model.element, self._units(X))
+        return by_chunks(self._model.element, self._read(X))
 
     def confidence(self, X: ArrayLike) -> Array:
         """The probability that each prediction is right.
@@ -95,45 +95,76 @@ class MEACD(Estimator):
         kept between 0.05 and 0.5 standard deviations of y; so it also falls away from the runs.
         """
         X = self._read(X)
-        return by_chunks(self._model.confidence, self._units(X), self._surface().width) * self._units.reaches(X)
+        emulator = self._emulator
+        Y = emulator.table.Y
+        units = np.where(varies(Y), Y[~emulator.outliers].std(0) + TINY, np.inf) * np.sqrt(max(varies(Y).sum(), 1))
+        squares = np.sum((emulator.left_out[~emulator.outliers] / units) ** 2, axis=1)
+        close = np.clip(CLOSE * np.sqrt(np.minimum(squares, np.quantile(squares, TYPICAL)).mean()), *CLOSE_LIMITS)
 
-    def __repr__(self) -> str:
-        if not hasattr(self, "labels_"):
-            return f"MEACD(method={self.method!r}, not fitted)"
-        return (
-            f"MEACD(method={self.method!r}, {len(self.labels_)} runs, {self.n_elements_} elements, "
-            f"degrees {self.degrees_}, error {self.error_:.3g})"
-        )
+        def confidence(X: Array) -> Array:
+            if isinstance(self._model, Published):
+                return self._model.belief(X).weights.max(axis=(0, 2))
+            belief = emulator.belief(X)
+            gaps = np.linalg.norm((belief.means - belief.mean) / units, axis=2)
+            spread = np.linalg.norm(np.hypot(belief.stds, emulator.noise(X, belief.mean)) / units, axis=2) + TINY
+            within = special.ndtr((close - gaps) / spread) - special.ndtr((-close - gaps) / spread)
+            return (belief.weights.mean(2) * within).sum(0)
 
-    def _fit(self, table: Table, inputs: Inputs | None, seed: int) -> None:
-        settings = self._settings(len(table.X), int(varies(table.X).sum()), seed)
-        fit = fit_paper if self.method == "paper" else fit_robust
-        model, units, error = fit(table, inputs, settings, self.classifier)
-        self.error_ = error
-        self.loo_error_ = model.loo_error
-        self._model = model
-        self._units = units
-        self.degrees_ = model.degrees
-        self.n_elements_ = len(model.degrees)
-        self.labels_ = model.labels[table.inverse]
-        self.strays_ = np.flatnonzero(model.strays[table.inverse])
-        logger.info("%r; rows that fit no element: %s", self, self.strays_)
+        return by_chunks(confidence, X, 4 * self._surface().width) * self._model.units.reaches(X)
 
-    def _mean(self, X: Array) -> Array:
-        return self._model(self._units(X))
+    @property
+    def _model(self) -> Any:
+        return self._emulator.regression.unwrapped
 
-    def _outlook(self, X: Array) -> Outlook:
-        return Outlook(*self._model.outlook(self._units(X)))
+    @property
+    def degrees_(self) -> list[int]:
+        return self._model.degrees
+
+    @property
+    def n_elements_(self) -> int:
+        return len(self.degrees_)
+
+    @property
+    def labels_(self) -> Indices:
+        labels = by_chunks(self._model.element, self._emulator.table.X)
+        labels[self._emulator.kept] = self._model.labels
+        return labels[self._points]
+
+    @property
+    def strays_(self) -> Indices:
+        strays = ~self._emulator.kept
+        strays[~strays] = self._model.unfitted
+        return np.flatnonzero(strays[self._points])
+
+    @property
+    def loo_error_(self) -> float:
+        if isinstance(self._model, Published):
+            return max(local.press for local in self._model.model.models)
+        emulator = self._emulator
+        variances = emulator.table.Y[~emulator.outliers].var(0)
+        squares = np.mean(emulator.left_out**2, axis=0)
+        relative = squares[variances > 0] / variances[variances > 0]
+        return float(relative.mean() * variances.mean() if len(relative) else squares.mean())
+
+    def _fit(self, table: Table, inputs: Inputs, seed: int) -> Emulator:
+        settings = self._settings(table)._replace(seed=seed)
+        if self.method == "paper":
+            published = Published(table, inputs, settings, self.classifier)
+            return Emulator(published, table, np.ones(len(table.X), bool), inputs)
+        fit = functools.partial(fit_robust, inputs=inputs, settings=settings, classifier=self.classifier)
+        return fit_emulator(fit, table, inputs, least_kept=settings.n_elements[0])
 
     def _read(self, X: ArrayLike) -> Array:
-        X = super()._read(X)
-        far = np.abs(self._units(X)) >= FAR
+        X = self._surface().read_points(X)
+        far = np.abs(self._model.units(X)) >= FAR
         if far.any():
             raise ValueError(f"X is {FAR} times the runs' range away in {name_rows(far)}: are the units the same?")
         return X
 
-    def _settings(self, N: int, d: int, seed: int) -> Settings:
-        """The checked settings, with their defaults for N distinct runs of d inputs that vary."""
+    def _settings(self, table: Table) -> Settings:
+        """The checked settings, with their defaults for this table."""
+        N = len(table.X)
+        d = int(varies(table.X).sum())
         if self.method not in ("robust", "paper"):
             raise ValueError(f'method must be "robust" or "paper", not {self.method!r}')
         paper = self.method == "paper"
@@ -148,7 +179,7 @@ class MEACD(Estimator):
             None if self.n_neighbors is None else read_range(self.n_neighbors, "n_neighbors", least=1),
             None if self.n_connect is None else read_count(self.n_connect, "n_connect", least=1),
             float(tol) if paper else max(float(tol), LEAST_TOL),
-            seed,
+            self.seed or 0,
         )
         neighbors = max(*settings.n_neighbors or [5 * d], settings.n_connect or 0) if paper else 0
         needed = max(neighbors + 1, settings.n_elements[0])

@@ -1,117 +1,24 @@
-"""The robust method from end to end: take out the outliers, find one partition, and fit each group of outputs on it."""
+"""The robust method from end to end: find one partition, and fit each group of outputs on it."""
 
 import copy
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from scipy import special
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.answers.surface import Outlook
-from uq_surrogates.core.coverage import new_points
 from uq_surrogates.core.inputs import Inputs
+from uq_surrogates.core.model import Belief, Regression
 from uq_surrogates.core.repeats import Table
-from uq_surrogates.models.piecewise.error import expected_error
+from uq_surrogates.core.tables import varies
+from uq_surrogates.models.outliers import GUILTY, LEAST_MISS, NEIGHBOURS, lie_together
 from uq_surrogates.models.piecewise.fit import Fit, assemble, refit
-from uq_surrogates.models.piecewise.outliers import LEAST_MISS, find_outliers, lone_strays
-from uq_surrogates.models.piecewise.outputs import FEW, Outputs, group_outputs, leading_components
-from uq_surrogates.models.piecewise.partition import Partition
+from uq_surrogates.models.piecewise.outputs import FEW, group_outputs, leading_components
+from uq_surrogates.models.piecewise.partition import STRAY, Partition
 from uq_surrogates.models.piecewise.search import Settings, find_elements, observe
 from uq_surrogates.models.piecewise.units import Units, robust_units
 
 QUIET = 0.003  # of an output's variance: outputs whose median squared error is below this count alike in the search
 OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
-ERROR_POINTS = (2**11, 2**15)  # over which the error is averaged: the more if ...
-CROWDED = 0.25  # ... the fewer give under this share of the left-out error
-
-
-class RobustFit(NamedTuple):
-    """The model of N runs, on x and in the user's units of y."""
-
-    shared: Fit  # of all the outputs together: it holds the partition
-    parts: list[Fit]  # for each group of outputs, on that partition, on one element or on its own
-    sizes: Array  # the standard deviation of each group, which its part takes for 1
-    outputs: Outputs
-    labels: Indices  # (N,)
-    strays: Mask  # (N,)
-    misses: Array  # (outliers, m): the prediction less y at each
-    loo_error: float  # in the units of y²
-
-    @property
-    def astray(self) -> float:
-        """The share of the runs that were outliers."""
-        return len(self.misses) / len(self.labels)
-
-    @property
-    def degrees(self) -> list[int]:
-        """The highest in each shared element, over the groups of outputs that use it."""
-        fits = [part for part in self.parts if part.gate is self.shared.gate] or [self.shared]
-        return np.max([[model.degree for model in fit.models] for fit in fits], axis=0).tolist()
-
-    def components(self, x: Array) -> Array:
-        """The prediction of f, (n, q)."""
-        return np.hstack([size * part(x) for part, size in zip(self.parts, self.sizes, strict=True)])
-
-    def __call__(self, x: Array) -> Array:
-        return self.outputs.offset + np.dot(self.components(x), self.outputs.mixing)
-
-    def element(self, x: Array) -> Indices:
-        return self.shared.element(x)
-
-    def mixture(self, x: Array) -> tuple[Array, Array, Array]:
-        """The belief about f: weights (k, n), means and stds (k, n, q), with a part for each shared element.
-
-        For a group on a partition of its own, one normal law stands for its whole mixture.
-        """
-        weights = np.ones((1, len(x)))
-        beliefs = []
-        for part in self.parts:
-            belief = Outlook(*part.outlook(x))
-            if part.gate is self.shared.gate:
-                weights = belief.weights
-            else:
-                belief = Outlook.normal(belief.likeliest(), np.sqrt(belief.average(belief.errors(np.ones(1)) ** 2)))
-            beliefs.append(belief)
-        means = []
-        stds = []
-        for belief, size in zip(beliefs, self.sizes, strict=True):
-            shape = (*weights.shape, belief.means.shape[2])
-            means.append(np.broadcast_to(size * belief.means, shape))
-            stds.append(np.broadcast_to(size * belief.stds, shape))
-        return weights, np.dstack(means), np.dstack(stds)
-
-    def outlook(self, x: Array) -> tuple[Array, Array, Array]:
-        """The same about y. A last part stands for a surprise, if there were outliers or if all runs were equal."""
-        weights, means, stds = self.mixture(x)
-        means = self.outputs.offset + means @ self.outputs.mixing
-        stds = np.sqrt(stds**2 @ self.outputs.mixing**2)
-        if self.astray:  # a new run goes astray as often and as far
-            chance = self.astray
-            shift = -self.misses.mean(0)
-            spread = self.misses.std(0)
-        elif not self.outputs.scale.any():  # Laplace's rule of succession, and for want of a scale the value itself
-            chance = 1 / (len(self.labels) + 2)
-            shift = 0
-            spread = np.where(self.outputs.offset == 0, 1, np.abs(self.outputs.offset))
-        else:
-            return weights, means, stds
-        weights = np.vstack([(1 - chance) * weights, np.full(len(x), chance)])
-        means = np.vstack([means, self(x)[None] + shift])
-        stds = np.vstack([stds, np.broadcast_to(spread, stds[:1].shape)])
-        return weights, means, stds
-
-    def confidence(self, x: Array) -> Array:
-        """The probability that each prediction is within the margin of a new run, (n,)."""
-        weights, means, stds = self.mixture(x)
-        margin = np.linalg.norm(self.sizes * [part.margin for part in self.parts])
-        gaps = np.linalg.norm(means - self.components(x), axis=2)
-        spread = np.linalg.norm(stds, axis=2)
-        close = special.ndtr((margin - gaps) / spread) - special.ndtr((-margin - gaps) / spread)
-        return np.minimum((weights * close).sum(0), 1 - self.astray)
-
-    def with_gate(self, classifier: Any) -> Self:
-        parts = [part._replace(gate=classifier) if part.gate is self.shared.gate else part for part in self.parts]
-        return self._replace(shared=self.shared._replace(gate=classifier), parts=parts)
 
 
 def best_fit(whole: Partition, found: Partition, settings: Settings) -> Fit:
@@ -152,59 +59,114 @@ class Search:
         self.found = find_elements(self.mixed, settings)
 
 
-def fit_on(x: Array, Y: Array, settings: Settings) -> RobustFit:
-    """The model in one choice of units."""
-    kept = ~find_outliers(x, Y, settings.degree[1], settings.n_elements[0])
-    search = Search(x[kept], Y[kept], settings)
-    lone = lone_strays(search.found)
-    if lone.any():
-        kept[np.flatnonzero(kept)[lone]] = False
-        search = Search(x[kept], Y[kept], settings)
-    outputs = search.outputs
-    shared = best_fit(search.mixed, search.found, settings)
-    parts = [shared]
-    if len(search.wholes) > 1:
-        parts = [fit_group(whole, shared, settings, g < outputs.alone) for g, whole in enumerate(search.wholes)]
-
-    labels = np.empty(len(x), np.intp)
-    labels[kept] = shared.labels
-    labels[~kept] = shared.element(x[~kept])
-    strays = ~kept
-    strays[kept] = shared.strays
-    errors = search.sizes**2 @ [part.errors for part in parts]
-    fit = RobustFit(shared, parts, search.sizes, outputs, labels, strays, np.empty((0, Y.shape[1])), 0)
-
-    misses = fit(x[~kept]) - Y[~kept]
-    variance = (outputs.scale**2).mean()
-    explained = (misses**2 <= max(np.median(errors), LEAST_MISS**2) * outputs.scale**2).all(1)  # by the full model
-    strays[~kept] = ~explained
-    loo_error = (errors.sum() * variance + (misses**2).mean(1).sum()) / len(x)
-    return fit._replace(misses=misses[~explained], loo_error=float(loo_error))
+def lone_strays(found: Partition) -> Mask:
+    """The outliers that a jump hid from one polynomial: strays inside an element that explains their neighbours."""
+    near = found.data.near
+    inside = (found.labels[near[:, :NEIGHBOURS]] == found.labels[:, None]).all(1)
+    expected = np.maximum(found.error[near].max(1), found.typical_error())
+    stray = (found.log_density == STRAY).all(1)
+    lone = stray & inside & (found.error > np.maximum(GUILTY**2 * expected, LEAST_MISS**2))
+    return lone & (len(found) > 1 and not lie_together(found.data.x, np.flatnonzero(lone)))
 
 
-def error_of(fit: RobustFit, units: Units, table: Table, inputs: Inputs | None, seed: int) -> float:
-    """`error_`. If it is far below the left-out error, runs crowd the borders, whose thin bands take more points."""
-    for n in ERROR_POINTS:
-        error = expected_error(fit.outlook, units(new_points(table.X, inputs, seed, n)), table, fit.outputs.scale)
-        if len(fit.shared.models) == 1 or error**2 > CROWDED * fit.shared.errors.mean():
-            break
-    return error
+class Piecewise(Regression):
+    """The robust model of a table, in one choice of units for the inputs.
 
+    `shared` is the fit of all the outputs together, which holds the partition. `parts` has one for each group of
+    outputs: on that partition, on one element or on its own. A part takes its group's standard deviation for 1.
+    """
 
-def fit_robust(
-    table: Table, inputs: Inputs | None, settings: Settings, classifier: Any
-) -> tuple[RobustFit, Units, float]:
-    """The model in the units that suit it best, those units, and its `error_`."""
-    trials = []
-    for units in robust_units(table.X, inputs):
-        fit = fit_on(units(table.X), table.Y, settings)
-        trials.append((fit, units))
-        if fit.loo_error <= settings.tol * (fit.outputs.scale**2).mean():
-            break
-    fit, units = min(trials, key=lambda trial: trial[0].loo_error)
-    error = error_of(fit, units, table, inputs, settings.seed)
-    if classifier is not None and len(fit.shared.models) > 1:
+    def __init__(self, table: Table, units: Units, settings: Settings) -> None:
+        x = units(table.X)
+        search = Search(x, table.Y, settings)
+        kept = ~lone_strays(search.found)
+        if not kept.all():
+            search = Search(x[kept], table.Y[kept], settings)
+        self.units = units
+        self.outputs = search.outputs
+        self.sizes = search.sizes
+        self.shared = best_fit(search.mixed, search.found, settings)
+        self.parts = [self.shared]
+        if len(search.wholes) > 1:
+            wholes = enumerate(search.wholes)
+            self.parts = [fit_group(whole, self.shared, settings, g < self.outputs.alone) for g, whole in wholes]
+        self.m = table.Y.shape[1]
+        self.has_borders = any(len(part.models) > 1 for part in self.parts)
+        self.kept = kept
+
+        self.labels = np.empty(len(x), np.intp)
+        self.labels[kept] = self.shared.labels
+        self.labels[~kept] = self.shared.element(x[~kept])
+        self.unfitted = ~kept  # the runs that joined no polynomial's fit
+        self.unfitted[kept] = self.shared.strays
+        self.left_out = np.empty_like(table.Y)
+        self.left_out[kept] = self._mixed([part.left_out for part in self.parts])
+        self.left_out[~kept] = table.Y[~kept] - self.mean(table.X[~kept])
+
+    @property
+    def strays(self) -> Mask:
+        return ~self.kept
+
+    @property
+    def degrees(self) -> list[int]:
+        """The highest in each shared element, over the groups of outputs that use it."""
+        fits = [part for part in self.parts if part.gate is self.shared.gate] or [self.shared]
+        return np.max([[model.degree for model in fit.models] for fit in fits], axis=0).tolist()
+
+    def _mixed(self, groups: list[Array], power: int = 1) -> Array:
+        """From each group's values (..., q) to the outputs' (..., m). Variances take the power 2."""
+        f = np.concatenate([size**power * values for size, values in zip(self.sizes, groups, strict=True)], axis=-1)
+        return np.dot(f, self.outputs.mixing**power)
+
+    def element(self, X: Array) -> Indices:
+        return self.shared.element(self.units(X))
+
+    def mean(self, X: Array) -> Array:
+        x = self.units(X)
+        return self.outputs.offset + self._mixed([part(x) for part in self.parts])
+
+    def noise(self, X: Array, mean: Array) -> Array:
+        x = self.units(X)
+        return np.sqrt(self._mixed([part.noise(x) for part in self.parts], 2))
+
+    def belief(self, X: Array) -> Belief:
+        """It has a part for each shared element. For a group on a partition of its own, one normal law stands in."""
+        x = self.units(X)
+        weights = np.ones((1, len(x), 1))
+        beliefs = []
+        for part in self.parts:
+            own_weights, *normals = part.outlook(x)
+            belief = Belief(part(x), own_weights[:, :, None], *normals)
+            if part.gate is self.shared.gate:
+                weights = belief.weights
+            beliefs.append(belief if part.gate is self.shared.gate else Belief.normal(belief.mean, belief.rms()))
+        shapes = [(*weights.shape[:2], belief.mean.shape[1]) for belief in beliefs]
+        means = [np.broadcast_to(belief.means, shape) for belief, shape in zip(beliefs, shapes, strict=True)]
+        variances = [np.broadcast_to(belief.stds**2, shape) for belief, shape in zip(beliefs, shapes, strict=True)]
+        offset = self.outputs.offset
+        mean = offset + self._mixed([belief.mean for belief in beliefs])
+        return Belief(mean, weights, offset + self._mixed(means), np.sqrt(self._mixed(variances, 2)))
+
+    def use_classifier(self, classifier: Any, X: Array) -> None:
+        """Put a copy of the user's classifier, fitted to the runs X, in place of the shared gate."""
         classifier = copy.deepcopy(classifier)
-        classifier.fit(units(table.X), fit.labels)
-        fit = fit.with_gate(classifier)
-    return fit, units, error
+        classifier.fit(self.units(X), self.labels)
+        self.parts = [part._replace(gate=classifier) if part.gate is self.shared.gate else part for part in self.parts]
+        self.shared = self.shared._replace(gate=classifier)
+
+    def __repr__(self) -> str:
+        return f"MEACD with {len(self.degrees)} elements of degrees {self.degrees}"
+
+
+def fit_robust(table: Table, inputs: Inputs, settings: Settings, classifier: Any = None) -> Piecewise:
+    """The model in the units that suit it best."""
+    trials = []
+    for units in robust_units(table.X, None if inputs.assumed else inputs):
+        fit = Piecewise(table, units, settings)
+        trials.append((np.mean((fit.left_out / np.where(varies(table.Y), table.Y.std(0), np.inf)) ** 2), fit))
+        if trials[-1][0] <= settings.tol:
+            break
+    fit = min(trials, key=lambda trial: trial[0])[1]
+    if classifier is not None and len(fit.shared.models) > 1:
+        fit.use_classifier(classifier, table.X)
+    return fit

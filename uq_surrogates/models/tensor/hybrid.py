@@ -1,15 +1,22 @@
 """The surrogate that a fit ends in: the network or, where that stops short, a Gaussian process on the same runs."""
 
+import functools
 import logging
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from uq_surrogates.answers.surface import TINY, Outlook
-from uq_surrogates.core.tables import Array, Indices, by_chunks, varies
-from uq_surrogates.models.kriging.emulator import MAX_FEATURES, Emulator
+from uq_surrogates.core.atoms import Atoms
+from uq_surrogates.core.coverage import uncovered_share
+from uq_surrogates.core.inputs import Inputs
+from uq_surrogates.core.model import Belief, Model
+from uq_surrogates.core.repeats import average
+from uq_surrogates.core.tables import TINY, Array, Indices, by_chunks, varies
+from uq_surrogates.core.transforms import in_best_scale
+from uq_surrogates.models.emulator import Emulator
+from uq_surrogates.models.kriging.regression import MAX_FEATURES, Kriging
 from uq_surrogates.models.tensor.marginals import from_scores
 from uq_surrogates.models.tensor.network import Network
 from uq_surrogates.models.tensor.validation import Validation, relative_squares
@@ -23,7 +30,32 @@ N_POINTS = 2048  # over which an error bar is averaged,
 MAX_OUTPUTS = 2**21  # or fewer, so that they have at most this many outputs in all
 
 
-class Composed(NamedTuple):
+class Interpolant(Model):
+    """What both surrogates share. Its error may be all of one sign, so none is taken to cancel in an integral."""
+
+    network: Network  # that chose the runs
+    validated: float  # the error under the model's own laws, as measured
+    inputs: Inputs  # those laws
+    runs: tuple[Array, Array]
+
+    def error(self, inputs: Inputs, seed: int) -> float:
+        return self.validated if inputs is self.inputs else super().error(inputs, seed)
+
+    @functools.cached_property
+    def atoms(self) -> Atoms:
+        X, Y = self.runs
+        return Atoms(Y, by_chunks(self.mean, X, self.m)[None])
+
+    def objection(self, inputs: Inputs, seed: int) -> str | None:
+        """The runs lie on a few lines, but were chosen to serve the whole of the model's own laws."""
+        if inputs is self.inputs:
+            return None
+        share = uncovered_share(self.inputs.draw(N_POINTS, np.random.default_rng(seed)), inputs, seed)
+        return f"{share:.0%} of these laws lies where there are no runs: fit a TBCF under them" if share else None
+
+
+@dataclass(eq=False)
+class Composed(Interpolant):
     """A network with error bars.
 
     Validation gives their size but not their shape. That comes from the change since a rougher network, which like
@@ -31,7 +63,7 @@ class Composed(NamedTuple):
     """
 
     network: Network
-    error: float
+    validated: float
     rms: Array  # (m,): each output's error, in its units
     rougher: Network
     usual_change: Array  # (m,): the RMS of the change
@@ -39,26 +71,40 @@ class Composed(NamedTuple):
     def mean(self, X: Array) -> Array:
         return self.network.mean(X)
 
-    def outlook(self, X: Array) -> Outlook:
+    def belief(self, X: Array) -> Belief:
         mean = self.mean(X)
         change = np.abs(mean - self.rougher.mean(X)) / (self.usual_change + TINY)
-        return Outlook.normal(mean, self.rms * np.hypot(1, change**STEEPER))
+        return Belief.normal(mean, self.rms * np.hypot(1, change**STEEPER))
+
+    def exact_moments(self, inputs: Inputs) -> tuple[Array, Array] | None:
+        return self.network.moments() if inputs is self.inputs else None
+
+    def exact_indices(self, inputs: Inputs) -> tuple[Array, Array] | None:
+        return self.network.sobol_indices() if inputs is self.inputs else None
 
 
-class Kriged(NamedTuple):
+@dataclass(eq=False)
+class Kriged(Interpolant):
     """A Gaussian process, beside the network that chose its runs."""
 
     network: Network
-    error: float
+    validated: float
     emulator: Emulator
     stretch: Array  # (m,): by how much validation found the process's own error bars too narrow
+
+    def __post_init__(self) -> None:
+        self.n_noises = self.emulator.n_noises
+        self.margin = self.emulator.margin
 
     def mean(self, X: Array) -> Array:
         return self.emulator.mean(X)
 
-    def outlook(self, X: Array) -> Outlook:
-        mean, std = self.emulator.posterior(X)
-        return Outlook.normal(mean, self.stretch * std)
+    def noise(self, X: Array, mean: Array) -> Array:
+        return self.emulator.noise(X, mean)
+
+    def belief(self, X: Array) -> Belief:
+        belief = self.emulator.belief(X)
+        return belief._replace(stds=self.stretch * belief.stds)
 
 
 def unvalidated(network: Network, y: Array) -> Composed:
@@ -115,17 +161,22 @@ def kriged(network: Network, validation: Validation, seed: int) -> Kriged:
     simulator = validation.simulator
     rows = spread_out(validation)
     logger.info("fitting a Gaussian process to %d runs", len(rows))
-    emulator = Emulator(simulator.runs.X[rows], simulator.outputs(rows), seed=seed)
+    table, points = average(simulator.runs.X[rows], simulator.outputs(rows))
+    inputs = Inputs(None, [marginal.law for marginal in validation.marginals])
+    regression = in_best_scale(functools.partial(Kriging, seed=seed), table)
+    emulator = Emulator(regression, table, np.ones(len(table.X), bool), inputs)
     validation.audit(emulator.mean, all_runs=True)
     predicted = emulator.mean(validation.X)
     fitted = np.isin(validation.rows, rows)
-    predicted[fitted] = validation.y[fitted] - emulator.left_out[np.searchsorted(rows, validation.rows[fitted])]
+    predicted[fitted] = validation.y[fitted] - emulator.left_out[points[np.searchsorted(rows, validation.rows[fitted])]]
     measured = validation.squared_errors(predicted).sum(axis=0)
-    _, std = emulator.posterior(usual_points(validation))
+    X = usual_points(validation)
+    belief = regression.belief(X)
+    std = np.hypot(belief.rms(), regression.margin * regression.noise(X, belief.mean))
     claimed = relative_squares(std, validation.spread()).mean(axis=0) * varies(validation.y)
-    squares = (measured + claimed / emulator.caution**2) / 2
+    squares = (measured + claimed / emulator.margin**2) / 2
     stretch = np.sqrt(np.maximum(squares / np.where(claimed > 0, claimed, np.inf), 1))
-    return Kriged(network, math.sqrt(squares.mean()), emulator, stretch * varies(validation.y))
+    return Kriged(network, math.sqrt(squares.mean()), emulator, stretch)
 
 
 def best_surrogate(
@@ -140,4 +191,4 @@ def best_surrogate(
     validation.add_many()  # the network's runs lie on a few lines, and a process needs some between them
     process = kriged(network, validation, seed)
     unaided = composed(network, rougher, validation, tol)
-    return process if process.error < unaided.error else unaided
+    return process if process.validated < unaided.validated else unaided

@@ -9,11 +9,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uq_surrogates.answers import probability, statistics
-from uq_surrogates.answers.surface import Surface
+from uq_surrogates.core.estimator import Estimator, NotFitted, refuse_code
 from uq_surrogates.core.inputs import GivenInputs, read_inputs
 from uq_surrogates.core.runs import Runs
-from uq_surrogates.core.tables import Array, read_count, read_outputs, read_points, read_seed, warn_if_constant
+from uq_surrogates.core.surface import Surface
+from uq_surrogates.core.tables import (
+    Array,
+    check_row_labels,
+    read_count,
+    read_outputs,
+    read_points,
+    read_seed,
+    warn_if_constant,
+)
 from uq_surrogates.models.tensor import hybrid, trees
 from uq_surrogates.models.tensor.fixed import fit_fixed, plan
 from uq_surrogates.models.tensor.growth import Growth, Limits
@@ -38,7 +46,7 @@ class Unpickled:
         return self
 
 
-class TBCF:
+class TBCF(Estimator):
     """A surrogate of `function`, which maps (n, d) points to (n,) or (n, m) outputs.
 
     `inputs` is a list, or a dict by name, of independent scipy.stats laws or (low, high) pairs. `runs` is an earlier
@@ -55,7 +63,7 @@ class TBCF:
         self.function = function
         self.seed = read_seed(seed)
         self._inputs = read_inputs(inputs)
-        names, laws = self._inputs
+        names, laws, *_ = self._inputs
         labels = [f"inputs[{name!r}]" for name in names or range(len(laws))]
         self._marginals = list(map(Marginal, laws, labels))
         self._runs = Runs(len(laws), keys=RoundedKeys(self._marginals))
@@ -67,6 +75,7 @@ class TBCF:
         """Of several runs at one point, the first is kept."""
         if not isinstance(runs, tuple | list) or len(runs) != 2:
             raise ValueError("runs must be a pair (X, y), such as an earlier model's runs_")
+        check_row_labels(*runs, "X and y of runs")
         X = read_points(runs[0], len(self._marginals), self._inputs.names, "X of runs")
         y = read_outputs(runs[1], X, "y of runs")
         first = np.sort(np.unique(np.array(self._runs.keys(X)), return_index=True)[1])
@@ -155,29 +164,11 @@ class TBCF:
         return obstacle
 
     def _keep(self, surrogate: hybrid.Composed | hybrid.Kriged) -> None:
+        X, y = self.runs_
+        surrogate.inputs = self._inputs
+        surrogate.runs = X, y.reshape(len(y), -1)
+        surrogate.m = surrogate.runs[1].shape[1]
         self._surrogate = surrogate
-        self.error_ = surrogate.error
-
-    def predict(self, X: ArrayLike) -> Array:
-        """The outputs at X, (n,) or (n, m) like the function's."""
-        surface = self._surface()
-        return surface.shaped(surface.mean(read_points(X, surface.d, self._inputs.names)))
-
-    def moments(self) -> statistics.MomentsResult:
-        """The mean and the variance, which for a network take no sampling. The result has a `confidence_interval`."""
-        surrogate = self._fitted()
-        exact = surrogate.network.moments() if isinstance(surrogate, hybrid.Composed) else None
-        return statistics.moments(self._surface(), exact)
-
-    def sobol_indices(self) -> statistics.SobolResult:
-        """The first-order and the total indices, (d,) or (d, m). The result has a `confidence_interval`."""
-        surrogate = self._fitted()
-        exact = surrogate.network.sobol_indices() if isinstance(surrogate, hybrid.Composed) else None
-        return statistics.sobol_indices(self._surface(), exact)
-
-    def probability(self, above: Any = None, below: Any = None) -> probability.ProbabilityResult:
-        """The probability that the output is above one value, below one, or between both, as `.value`."""
-        return probability.probability(self._surface(), above, below)
 
     @property
     def runs_(self) -> tuple[Array, Array]:
@@ -216,11 +207,9 @@ class TBCF:
 
     def _fitted(self) -> hybrid.Composed | hybrid.Kriged:
         if self._surrogate is None:
-            raise ValueError("the model is not fitted: call fit first")
+            raise NotFitted
         return self._surrogate
 
-    def _surface(self) -> Surface:
-        """An interpolant's error may be all of one sign, so none of it is taken to cancel in an integral."""
-        surrogate = self._fitted()
-        shape = self._runs.y.shape[1:]
-        return Surface(self._inputs, surrogate.mean, surrogate.outlook, shape, n_errors=1, seed=self.seed)
+    def _surface(self, code: Any = None) -> Surface:
+        refuse_code(code)
+        return Surface(self._fitted(), self._inputs, self._runs.y.shape[1:], self.seed)

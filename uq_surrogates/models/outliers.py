@@ -11,13 +11,13 @@ from scipy import special
 from scipy.spatial import KDTree
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.core.tables import by_chunks
+from uq_surrogates.core.tables import by_chunks, varies
 from uq_surrogates.models.piecewise.borders import fit_border
 from uq_surrogates.models.piecewise.expansion import expand
 from uq_surrogates.models.piecewise.outputs import FEW, leading_components, standardise
-from uq_surrogates.models.piecewise.partition import STRAY, Partition
 
 TERMS = 60  # of the polynomial that runs are held against
+DEGREE = 10  # and its most degree in each input
 NEIGHBOURS = 6
 SUSPECT = 4  # times the median miss, overall and among its neighbours, for a run to be tried
 GUILTY = 8  # times the miss that is to be expected there, for it to be an outlier
@@ -33,11 +33,11 @@ def nearest(x: Array, rows: Indices, among: Mask) -> Indices:
     return np.flatnonzero(among)[KDTree(x[among]).query(x[rows], NEIGHBOURS + 1)[1]]
 
 
-def lone_misses(x: Array, Y: Array, degree: int, most: int) -> Indices:
+def lone_misses(x: Array, Y: Array, most: int) -> Indices:
     """At most so many rows that a polynomial misses by far more than their neighbours, if fitted without them."""
     N, d = x.shape
     f = leading_components(standardise(Y)[0], FEW)
-    model = expand(x, f, degree, TERMS + d)
+    model = expand(x, f, DEGREE, TERMS + d)
     misses = np.sqrt(model.squares * model.slack)  # in units that are alike for every run
     suspects = np.argsort(-misses, kind="stable")[:most]
     suspects = suspects[misses[suspects] > max(SUSPECT * np.median(misses), LEAST_MISS)]
@@ -47,7 +47,7 @@ def lone_misses(x: Array, Y: Array, degree: int, most: int) -> Indices:
         return suspects
 
     others = ~np.isin(np.arange(N), suspects)
-    model = expand(x[others], f[others], degree, TERMS + d, model)
+    model = expand(x[others], f[others], DEGREE, TERMS + d, model)
     squares = np.zeros(N)
     squares[others] = model.squares
     variance = by_chunks(lambda points: model.posterior(points)[1], x[suspects])
@@ -64,26 +64,18 @@ def lie_together(x: Array, rows: Indices) -> bool:
     return fit_border(x, np.isin(np.arange(len(x)), rows)).evidence > at_random
 
 
-def find_outliers(x: Array, Y: Array, degree: int, least_kept: int) -> Mask:
-    """Which of the runs, x (N, d) and Y (N, m), are outliers."""
+def find_outliers(X: Array, Y: Array, least_kept: int) -> Mask:
+    """Which of the runs, X (N, d) and Y (N, m), are outliers."""
+    x = (X - X.min(0))[:, varies(X)] / np.ptp(X, axis=0)[varies(X)]
     outliers = np.zeros(len(x), bool)
     least_kept = max(least_kept, MIN_RUNS, math.ceil((1 - MAX_SHARE) * len(x)))
     for _ in range(ROUNDS):
         kept = np.flatnonzero(~outliers)
         if len(kept) <= least_kept:
             break
-        lone = lone_misses(x[kept], Y[kept], degree, len(kept) - least_kept)
+        lone = lone_misses(x[kept], Y[kept], len(kept) - least_kept)
         if not len(lone) or lie_together(x[kept], lone):
             break
         outliers[kept[lone]] = True
-    return outliers
-
-
-def lone_strays(found: Partition) -> Mask:
-    """The outliers that a jump hid from one polynomial: strays inside an element that explains their neighbours."""
-    near = found.data.near
-    inside = (found.labels[near[:, :NEIGHBOURS]] == found.labels[:, None]).all(1)
-    expected = np.maximum(found.error[near].max(1), found.typical_error())
-    stray = (found.log_density == STRAY).all(1)
-    lone = stray & inside & (found.error > np.maximum(GUILTY**2 * expected, LEAST_MISS**2))
-    return lone & (len(found) > 1 and not lie_together(found.data.x, np.flatnonzero(lone)))
+    # Runs that depart from a constant are all that the output does, as in a random pass or fail.
+    return outliers & (outliers.sum() < MIN_REGION or varies(Y[~outliers]).any())
