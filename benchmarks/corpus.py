@@ -58,7 +58,17 @@ MECHANISMS = {
     "creases": Mechanism("MEACD irregular dense", "models.piecewise.gate.as_crease", lambda *_: None),
     # models/kriging
     "second look": Mechanism("GP smooth noisy", "models.kriging.search.second_look", lambda _, found: found),
-    # models/tensor
+    # models/tensor. The last five guard against a silent miss or serve many inputs, which the tests show better.
+    "log basis": Mechanism("TBCF", "models.tensor.marginals.SKEWED", np.inf),
+    "tree search": Mechanism("TBCF", "models.tensor.growth.TREE_SHARE", 0),
+    "small anchor": Mechanism("TBCF", "models.tensor.growth.SMALL_ANCHOR", 0),
+    "error trace": Mechanism("TBCF", "models.tensor.probes.trace_error", nothing),
+    "process fallback": Mechanism("TBCF", "models.tensor.hybrid.MAX_FEATURES", 0),
+    "error passed up": Mechanism("TBCF", "models.tensor.nodes.pass_error_up", nothing),
+    "restart at a peak": Mechanism("TBCF", "models.tensor.growth.Growth.start_again", nothing),
+    "corners": Mechanism("TBCF", "models.tensor.validation.Validation.run_corners", nothing),
+    "audit": Mechanism("TBCF", "models.tensor.validation.Validation.audit", nothing),
+    "many points": Mechanism("TBCF", "models.tensor.validation.Validation.add_many", nothing),
     # models/network
     # core
 }
