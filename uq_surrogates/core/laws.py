@@ -232,7 +232,7 @@ def tabulate_discrete(given: Any, support: tuple[float, float]) -> Discrete:
     if hasattr(family, "xk"):  # rv_discrete(values=...), whose values need not be whole
         masses = family.pk[family.pk > 0]
         return weighted(given.ppf(np.cumsum(masses) - masses / 2), masses, support)
-    first, last = exact_quantiles(given, np.array([-REACH - 1, REACH + 1]))
+    first, last = exact_ppf(given)(special.ndtr([-REACH - 1, REACH + 1]))
     values = np.arange(first, last + 0.5, np.ceil((last - first + 1) / MAX_VALUES))
     shift = 0.5 * (first % 1 != 0)  # so that rounding cannot put a value that is not whole below itself
     borders, kept = np.unique(exact_scores(given, values + shift), return_index=True)

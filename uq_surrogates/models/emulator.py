@@ -25,6 +25,9 @@ MAX_ERRORS = 32  # independent errors among the outputs
 NOISE_DOUBT = 8  # the variance that a fit to n runs may mistake for noise is this / n of it
 NOISE_DRAWS = 15  # for each run, that show where noise puts an atom
 AS_FAR = 0.8  # a run at this share of a point's distance from the centre counts as far out as it
+TAIL_RUNS = 5  # the most extreme, which are too few to show how an output goes on
+TAIL_DOUBT = 13  # times the relative left-out error: the share of the way beyond them that is in doubt,
+MOST_TAIL_DOUBT = 2  # up to this
 ERRATIC = 0.2  # of the outputs' spread: an error between a grid's values that leaves them unknown
 
 
@@ -70,6 +73,7 @@ class Emulator(Model):
     def belief(self, X: Array) -> Belief:
         belief = self.regression.belief(X)
         doubts = [grid.std(X) for grid in self._grids]
+        doubts.append(self._beyond_the_runs(X, belief.mean))
         doubts.append(self.noise(X, belief.mean) * np.sqrt(min(NOISE_DOUBT / len(self.table.points), 1)))
         belief = belief._replace(stds=functools.reduce(np.hypot, doubts, belief.stds))
         if self.outliers.any():
@@ -80,6 +84,29 @@ class Emulator(Model):
             unlike = Belief.normal(belief.mean, np.broadcast_to(own_size(self.table.Y), belief.mean.shape))
             belief = belief.mixed_with(unlike, np.tile(~self.varied / (len(self.table.X) + 2), (len(X), 1)))
         return belief
+
+    @functools.cached_property
+    def _tails(self) -> tuple[Array, Array, float]:
+        """Where the outputs thin out, (2, m); the doubt per unit beyond that, (m,); and the usual gap between runs."""
+        Y = np.sort(self.table.Y[~self.outliers], axis=0)
+        last = min(TAIL_RUNS, len(Y) // 3 + 1)
+        units = np.ptp(Y, axis=0) + TINY
+        error = np.sqrt(np.mean((self.left_out[~self.outliers] / units) ** 2, axis=0) / (np.var(Y / units, 0) + TINY))
+        runs = self._trees[0]
+        spacing = np.median(runs.query(runs.data[:: 1 + runs.n // 256], [2], eps=1)[0])
+        return Y[[last - 1, -last]], np.minimum(TAIL_DOUBT * error, MOST_TAIL_DOUBT), spacing + TINY
+
+    def _beyond_the_runs(self, X: Array, mean: Array) -> Array:
+        """The error, (n, m), of an output beyond those that most runs have shown, where a new regime may set in.
+
+        It is a share of the way beyond them: the greater, the less the regression has understood of the runs.
+        """
+        edges, doubt, spacing = self._tails
+        std = doubt * np.abs(mean - np.clip(mean, *edges))
+        rows = np.flatnonzero(std.any(axis=1))
+        if len(rows):
+            std[rows] *= np.minimum(self._trees[0].query(self.locate(X[rows]), eps=1)[0] / spacing, 1)[:, None]
+        return std
 
     def _with_outliers(self, belief: Belief, X: Array) -> Belief:
         """An outlier may be real. The odds that a point is like it fall with the square of the runs that are nearer."""
@@ -92,7 +119,7 @@ class Emulator(Model):
 
     @functools.cached_property
     def _trees(self) -> list[KDTree]:
-        return [KDTree(self.locate(self.table.X[rows])) for rows in (~self.outliers, self.outliers)]
+        return [KDTree(self.locate(self.table.X)[rows]) for rows in (~self.outliers, self.outliers)]
 
     @functools.cached_property
     def _mixing(self) -> Array:

@@ -14,7 +14,7 @@ MAX_RUNS = 5000  # that are looked at
 MAX_TERMS = 4  # in the size of the noise
 LEAST_SIZE = 0.1  # of the usual size
 BY_CHANCE = 0.01  # what plain normal noise would show less often than this is taken to be real
-TAIL_RUNS = 5  # the most extreme, whose slope continues the law beyond them
+END_RUNS = 5  # the most extreme, whose slope continues the law beyond them
 
 
 class Noise:
@@ -90,7 +90,7 @@ def empirical_law(values: Array) -> tuple[Array, Array]:
     quantiles = np.sort(values - values.mean()) / values.std()
     scores = special.ndtri((np.arange(len(values)) + 0.5) / len(values))
     far = 10 * scores[[0, -1]]
-    ends, inner = [0, -1], [TAIL_RUNS, -1 - TAIL_RUNS]
+    ends, inner = [0, -1], [END_RUNS, -1 - END_RUNS]
     slopes = (quantiles[ends] - quantiles[inner]) / (scores[ends] - scores[inner])
     low, high = quantiles[ends] + slopes * (far - scores[ends])
     return np.r_[far[0], scores, far[1]], np.r_[low, quantiles, high]
