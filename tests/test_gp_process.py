@@ -75,7 +75,7 @@ def test_the_likelihoods_gradient_matches_finite_differences(kernel, n, m, repli
     def loss(theta):
         return restricted_likelihood(model._replace(theta=theta), sample).value
 
-    _, gradient, hessian = restricted_likelihood(model, sample)
+    _, gradient, hessian, _ = restricted_likelihood(model, sample)
     steps = 1e-5 * np.eye(len(gradient))
     assert_allclose(gradient, [(loss(model.theta + h) - loss(model.theta - h)) / 2e-5 for h in steps], atol=1e-5)
     assert np.linalg.eigvalsh(hessian).min() > 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from uq_surrogates.core.tables import Array
 
-SLIGHTEST = 1e-7  # the formulas are 0/0 at a = 0, so this bend stands in for none
+SLIGHTEST = 1e-7  # derivatives by a lose their digits nearer to 0 than this
 MAX_TURN = 4  # outside [0, 1] a slope changes by at most this factor; from there on, the curve is a straight line
 
 
@@ -21,8 +21,9 @@ class Bent(NamedTuple):
     slope: Array
 
 
-def nonzero(a: Any) -> Array:
-    return np.where(np.abs(a) < SLIGHTEST, SLIGHTEST, a)
+def nonzero(a: Any, least: float = 1e-30) -> Array:
+    """The formulas are 0/0 at a = 0, so the least bend stands in for none."""
+    return a + least * (abs(a) < least / 2)
 
 
 def bend(u: Array, a: Any) -> Bent:
@@ -35,7 +36,7 @@ def bend(u: Array, a: Any) -> Bent:
 
 def by_amount(u: Array, a: Any) -> Array:
     """The derivative of bend(u, a) by a, for u in [0, 1]."""
-    a = nonzero(a)
+    a = nonzero(a, SLIGHTEST)
     value, slope = bend(u, a)
     return -u * slope / np.expm1(-a) - value / a
 

@@ -97,6 +97,9 @@ class Tree:
         self.groups = set(below)
         self.even = np.log([len(below[left]) / len(below[right]) for left, right in self.merges])
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and self.groups == other.groups
+
     def unpack(self, settings: Array) -> tuple[Array, Array, Array, Array, Array]:
         """The roughnesses (d, 1, 1), then w, 1 - w, p and 1 - p, none of which loses digits near 0."""
         d = len(self.merges) + 1

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from uq_surrogates.core.tables import Array
-from uq_surrogates.models.kriging.bends import bend, by_amount, nonzero
+from uq_surrogates.models.kriging.bends import SLIGHTEST, bend, by_amount, nonzero
 from uq_surrogates.models.kriging.process import TINY, Factor, Model, Sample, lower_tiles, product
 
 
@@ -14,6 +14,7 @@ class Loss(NamedTuple):
     value: float
     gradient: Array
     hessian: Array
+    smoothing: float  # the degrees of freedom, of n, that the noise takes from the mean
 
 
 def sweep(model: Model, z: Array, moves: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
@@ -79,7 +80,7 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
     direction = residuals / np.sqrt(q)
     along = product(direction[None], changes)[0]
     gradient = (by_determinant - freedom * along) / 2
-    a = nonzero(model.y_bend)  # log bend'(y) = log((exp(a) - 1) / a) - a f
+    a = nonzero(model.y_bend, SLIGHTEST)  # log bend'(y) = log((exp(a) - 1) / a) - a f
     gradient[-1] += freedom * (np.mean(f + a * df_da) + 1 / a + 1 / np.expm1(-a))
     changes -= direction[:, None] * along
-    return Loss(value, gradient, freedom / 2 * product(changes.T, changes))
+    return Loss(value, gradient, freedom / 2 * product(changes.T, changes), P.diagonal() @ noise)

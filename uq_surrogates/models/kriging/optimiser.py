@@ -17,7 +17,7 @@ class Prior(NamedTuple):
     centre: float
     width: float
     stride: float  # a long step
-    reach: float  # the most that it may lie from the centre, against overflow
+    limit: float  # the most that it may lie from the centre, against overflow
 
 
 # The widths were set on test functions, whose errors hang on them only loosely.
@@ -37,13 +37,9 @@ SEARCH_PRICE = 1  # that it is the best of several
 BEND_PRICE = 2  # and, times their number over the runs to spare, that bends can fit a handful of runs in many ways
 
 MAX_STEPS = 50
-MIN_GAIN = 0.008  # in loss per run, which is worth about 0.8% of the error
-MAX_STRIDES = 1.5  # in one step
+MIN_GAIN = 0.002  # in loss per degree of freedom of the mean, which is worth about 0.2% of the error
+MAX_STRIDES = 2.5  # in one step
 RIDGE = 0.01  # keeps the Hessian invertible where nothing is known
-GOOD_STEP = 0.7  # of the promised gain: the damping falls
-POOR_STEP = 0.25  # and it rises
-DAMPING_FACTOR = 4  # by this
-MIN_DAMPING = 0.3  # after a poor step
 
 
 class Estimate(NamedTuple):
@@ -80,11 +76,11 @@ class Objective:
         if isinstance(self.model.kernel, Tree):
             settings = [LOG_ROUGHNESS] * d + [COUPLING] * (d - 1) + [BALANCE] * (d - 1)
         priors = np.array([*[LOG_LENGTH] * d, *[X_BEND] * d, *settings, LOG_NOISE, Y_BEND])
-        self.centre, self.width, self.stride, self.reach = priors.T
+        self.centre, self.width, self.stride, self.limit = priors.T
         self.centre[:d] += log_diagonal(sample.x)
 
     def __call__(self, theta: Array) -> Loss:
-        value, gradient, hessian = restricted_likelihood(self.model._replace(theta=theta), self.sample)
+        value, gradient, hessian, smoothing = restricted_likelihood(self.model._replace(theta=theta), self.sample)
         tails = 1 + ((theta - self.centre) / self.width) ** 2 / FREEDOM
         precision = 1 / (self.width**2 * tails)
         value += FREEDOM / 2 * np.log(tails).sum()
@@ -95,10 +91,10 @@ class Objective:
         value += NOISE_LEAN * np.log(nugget)
         gradient[-2] += NOISE_LEAN * noise / nugget
         hessian *= self.free * self.free[:, None]
-        return Loss(value, gradient * self.free, hessian + np.diag(precision + RIDGE))
+        return Loss(value, gradient * self.free, hessian + np.diag(precision + RIDGE), smoothing)
 
     def bounded(self, theta: Array) -> Array:
-        return np.clip(theta, self.centre - self.reach, self.centre + self.reach)
+        return np.clip(theta, self.centre - self.limit, self.centre + self.limit)
 
     def complexity(self, hessian: Array) -> float:
         """See Estimate. The noise is left out, as every model has it."""
@@ -118,6 +114,17 @@ def with_secant(hessian: Array, step: Array, change: Array) -> Array:
     return hessian + np.outer(change, change) / (change @ step) - np.outer(push, push) / (push @ step)
 
 
+def damped_step(objective: Objective, theta: Array, gradient: Array, curvature: Array, damping: float) -> Array:
+    """Newton's step, damped further if it would exceed a stride. What presses against a bound stays there."""
+    moving = objective.bounded(theta - np.sign(gradient)) != theta
+    curvature = curvature * moving * moving[:, None]
+    while True:
+        step = -lapack.dgesv(curvature + np.diag(damping / objective.stride**2), gradient * moving)[2]
+        if not np.any(np.abs(step) > MAX_STRIDES * objective.stride):
+            return objective.bounded(theta + step) - theta
+        damping = 2 * damping + RIDGE
+
+
 def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     """Levenberg-Marquardt steps on the average information.
 
@@ -132,11 +139,10 @@ def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     damping = 1.0
     gain = np.inf
     for _ in range(MAX_STEPS):
-        step = -lapack.dgesv(curvature + np.diag(damping / objective.stride**2), loss.gradient)[2]
-        step /= max(1, np.abs(step / objective.stride).max() / MAX_STRIDES)
-        step = objective.bounded(theta + step) - theta
+        step = damped_step(objective, theta, loss.gradient, curvature, damping)
         promised = -loss.gradient @ step - np.einsum("i,ij,j", step, curvature, step) / 2
-        if max(promised, gain / 2) < MIN_GAIN * len(sample.x):  # a step that gained much is followed up
+        freedom = len(sample.x) - loss.smoothing
+        if max(promised, gain / 2) < MIN_GAIN * freedom:  # a step that gained much is followed up
             break
         trial = objective(theta + step)
         gain = loss.value - trial.value
@@ -144,9 +150,9 @@ def optimise(sample: Sample, estimate: Estimate) -> Estimate:
         if gain > 0:
             theta = theta + step
             loss = trial
-        if gain > GOOD_STEP * promised:
-            damping /= DAMPING_FACTOR
-        elif gain < POOR_STEP * promised:
-            damping = DAMPING_FACTOR * damping + MIN_DAMPING
+        if gain > 3 / 4 * promised:  # Fletcher's rule
+            damping /= 4
+        elif gain < promised / 4:
+            damping = max(4 * damping, 1 / 4)
         curvature = with_secant(loss.hessian, step, change)
     return Estimate(estimate.model._replace(theta=theta), estimate.bent, loss.value, objective.complexity(loss.hessian))

@@ -7,7 +7,7 @@ from uq_surrogates.core.tables import Array, Indices
 from uq_surrogates.models.kriging.fit import Choice, Fit, rms, sketch
 from uq_surrogates.models.kriging.kernels import Nested, Tree
 from uq_surrogates.models.kriging.process import TINY, Sample
-from uq_surrogates.models.kriging.search import find_tree
+from uq_surrogates.models.kriging.search import tree_start
 from uq_surrogates.models.kriging.tails import NO_SQUEEZE, Squeeze, find_squeeze
 
 WORTH_A_KERNEL = 1.5  # times less error
@@ -42,10 +42,10 @@ class Part:
 
     def tree(self, seed: int) -> Nested:
         """The kernel's own, or the one that a radial kernel's mean suggests."""
-        model = self.fit.process.model
-        if isinstance(model.kernel, Tree):
-            return model.kernel.nested
-        return find_tree(model, sketch(self.sample), seed).nested if model.d > 1 else 0
+        estimate = self.fit.choice.estimate
+        if estimate.model.d > 1 and not isinstance(estimate.model.kernel, Tree):
+            estimate = tree_start(estimate, sketch(self.sample), seed)
+        return getattr(estimate.model.kernel, "nested", 0)
 
 
 def fit_part(sample: Sample, columns: Indices, seed: int, start: Part | None = None) -> Part:

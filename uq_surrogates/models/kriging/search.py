@@ -1,6 +1,7 @@
 """The choice of a model: a radial kernel or one on a tree, with or without bends.
 
-The likelihood has many optima, so several starts are tried, most of them built on an earlier result.
+Each candidate starts from a simpler one. The likelihood also has optima that put ripples, or an effect with no trend,
+down to noise, so a poor fit is tried again from short lengths.
 """
 
 import logging
@@ -13,45 +14,31 @@ from scipy.spatial.distance import squareform
 from uq_surrogates.core.tables import Array
 from uq_surrogates.models.kriging.bends import bend, unbend
 from uq_surrogates.models.kriging.kernels import Radial, Tree
-from uq_surrogates.models.kriging.optimiser import Estimate, log_diagonal, optimise
-from uq_surrogates.models.kriging.process import TINY, Factor, Model, Process, Sample
+from uq_surrogates.models.kriging.optimiser import Y_BEND, Estimate, log_diagonal, optimise
+from uq_surrogates.models.kriging.process import EPS, TINY, Factor, Model, Process, Sample
 
 logger = logging.getLogger(__name__)
 
-# The search sees the largest of three numbers of runs, up to a limit, or all if they are not many more.
-SEARCH_RUNS = 100
-SEARCH_RUNS_PER_INPUT = 12
-SEARCH_SHARE = 0.3
-MAX_SEARCH_RUNS = 600
-NOT_MANY_MORE = 1.5
-LOG_RUNS = 300  # a trial on as many runs takes long enough to be reported
+SEARCH_RUNS = 100, 600  # the least and the most runs that the search sees. In between, it sees
+SEARCH_RUNS_PER_INPUT = 12  # these, or
+SEARCH_SHARE = 0.3  # this share of all
+REGROWTH = 1.5  # the factor by which the runs may grow before a choice is in doubt
 
-FIRST_LOG_LENGTH = -1  # from the log diagonal of the runs' box
-FIRST_LOG_NOISE = -6  # a standard deviation of 5% of the output's
-RIPPLE_LOG_LENGTH = -0.3  # from the log spacing of the runs
-PLANE_LOG_LENGTH = 1.5  # from the log diagonal: nearly a plane,
-PLANE_LOG_NOISE = -2  # with much noise, which a start with little would fit as wiggles
-SMOOTH = -1  # the log roughness of those two starts
-ADDITIVE_COUPLING = -4  # a logit: 2% product
+MUCH_NOISE = -2  # the log noise of the first start: it can fall from there, but would not rise from near 0
+LITTLE_NOISE = -6  # that of the starts from short lengths
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
-SOME_NOISE = 0.05  # a noise of this share of the squared error calls for a second look,
-SECOND_LOG_LENGTH = -0.5  # from lengths of at most this, counted from the log diagonal,
-SECOND_LOG_NOISE = -5  # and this much less log noise
-Y_BENDS = np.arange(-7.0, 8)  # among which the one that best evens out a skewed output is sought
-OTHER_BEND = 1.5  # a start this far from the bend already found may end elsewhere
+WEAK_COUPLING = -4  # a logit: 2% product
+SKEWED = 0.1  # in log likelihood per run, which another bend would gain if the runs were independent
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 # Leave-one-out errors, over the standard deviation:
-MAY_HIDE_RIPPLES = 0.01
-MAY_HIDE_TERMS = 0.05
+POOR_FIT = 0.02  # may hide what short lengths would show
 NO_SKILL = 0.9  # bends that predict no better have only cornered one extreme run, and swing wildly around it
 
 COMPLEXITY_WEIGHT = 0.6  # in the evidence; at Laplace's 1, errors on few runs were 8% larger
-TOLERATED = 1.2  # times the simpler model's leave-one-out error, which is itself uncertain
-MIN_RUNS_TO_DROP = 100  # fewer predict quickly enough, and show too little of what an input does
-IDLE = 0.3  # of the error: effects this small add under 5% to it
-HARMLESS = 1.03  # times the error
+ERROR_MARGIN = 1.2  # times the simpler model's leave-one-out error, which is itself uncertain
 CLEAR_LEAD = 0.3  # per run, or in the log of the error: more runs or steps will not undo it
+IDLE = 0.3  # of the error: effects this small add under 5% to it
 
 
 class Candidate(NamedTuple):
@@ -65,7 +52,7 @@ class Candidate(NamedTuple):
         The evidence alone prefers a model that predicts most runs to ten digits and misses the rest. The error alone
         prefers many hyperparameters, which can fake it.
         """
-        allowed = min(TOLERATED * simpler.error, NO_SKILL if self.estimate.bent else np.inf)
+        allowed = min(ERROR_MARGIN * simpler.error, NO_SKILL if self.estimate.bent else np.inf)
         return min(simpler.score - self.score, np.log(allowed / self.error))
 
 
@@ -88,22 +75,47 @@ def trial(sample: Sample, start: Estimate) -> Candidate:
     n = len(sample.x)
     estimate = optimise(sample, start)
     error = left_out_error(estimate.model, sample)
-    if n >= LOG_RUNS:
+    if n > REGROWTH * SEARCH_RUNS[0]:
         logger.info("%s kernel on %d runs: leave-one-out error %.2g", type(start.model.kernel).__name__, n, error)
     return Candidate(estimate, error, (estimate.loss + COMPLEXITY_WEIGHT * estimate.complexity) / n)
 
 
-def radial_start(d: int, log_length: float, log_roughness: float = 0, log_noise: float = FIRST_LOG_NOISE) -> Estimate:
-    theta = np.r_[np.full(d, log_length), np.zeros(d), log_roughness, log_noise, 0]
+def radial_start(d: int, log_length: float, log_noise: float = LITTLE_NOISE) -> Estimate:
+    theta = np.r_[np.full(d, log_length), np.zeros(d + 1), log_noise, 0]
     return Estimate(Model(Radial(), theta, d), bent=False)
 
 
-def tree_start(estimate: Estimate, tree: Tree) -> Estimate:
-    """The same lengths, bends, roughnesses and noise on a tree, every node of which is half sum and half product."""
-    _, theta, d = estimate.model
-    roughnesses = np.broadcast_to(estimate.model.settings[:d], d)
-    theta = np.r_[theta[: 2 * d], roughnesses, np.zeros(2 * d - 2), theta[-2:]]
-    return Estimate(Model(tree, theta, d), estimate.bent)
+def tree_start(estimate: Estimate, sample: Sample, seed: int) -> Estimate:
+    """The same lengths, bends, roughnesses and noise, on the tree that the estimate's mean suggests.
+
+    Inputs i and j interact as far as moving either one changes the slope along the other, relative to both slopes.
+    Those that interact most are joined first, by average linkage, and each coupling starts from its interaction. From a
+    stronger one, the search would weaken the product by lengthening the lengths, and stall on the plateau there.
+    """
+    n, d = sample.x.shape
+    model = estimate.model
+    unbent = model._replace(theta=np.append(model.theta[:-1], 0))
+    process = Process(unbent, sample._replace(y=bend(sample.y, model.y_bend).value))  # its mean is f, not y
+    here, there = sample.x[np.random.default_rng(seed).integers(n, size=(2, N_PROBES))]
+    slopes = process.jacobian(here)
+    moved = np.where(np.eye(d, dtype=bool)[:, None], there, here)  # (d, probes, d): one input at a time
+    changes = process.jacobian(moved.reshape(-1, d)).reshape(d, *slopes.shape) - slopes
+    relative = np.sqrt(np.mean(changes**2, axis=(1, 2)) / (np.mean(slopes**2, axis=(0, 1)) + TINY))
+    interactions = squareform(relative * relative.T, checks=False)
+    links = linkage(interactions.max() - interactions, "average")
+    couplings = np.log(np.clip(interactions.max() - links[:, 2], np.sqrt(EPS), np.exp(WEAK_COUPLING))) - WEAK_COUPLING
+    roughnesses = np.broadcast_to(model.settings[:d], d)
+    theta = np.r_[model.theta[: 2 * d], roughnesses, couplings, np.zeros(d - 1), model.theta[-2:]]
+    return Estimate(Model(Tree(links[:, :2].astype(int)), theta, d), estimate.bent)
+
+
+def additive_start(sample: Sample, model: Model) -> Estimate:
+    """Nearly a sum on the model's tree, at the best of a few short lengths."""
+    n, d = sample.x.shape
+    others = np.r_[np.zeros(2 * d), np.full(d - 1, WEAK_COUPLING), np.zeros(d - 1), LITTLE_NOISE, 0]
+    log_lengths = -np.arange(1, 1 + np.log(1 + n / d))  # down to what n / d runs resolve
+    models = [model._replace(theta=np.append(np.full(d, each), others)) for each in log_lengths]
+    return Estimate(min(models, key=lambda model: left_out_error(model, sample)), bent=False)
 
 
 def with_faint_noise(sample: Sample, estimate: Estimate) -> Estimate:
@@ -115,94 +127,46 @@ def with_faint_noise(sample: Sample, estimate: Estimate) -> Estimate:
     return Estimate(model._replace(theta=theta), estimate.bent)
 
 
-def find_tree(model: Model, sample: Sample, seed: int) -> Tree:
-    """Join first the inputs that interact most in the model's mean, by average linkage.
-
-    Inputs i and j interact as far as moving either one changes the slope along the other, relative to both slopes.
-    """
-    n, d = sample.x.shape
-    unbent = model._replace(theta=np.append(model.theta[:-1], 0))
-    process = Process(unbent, sample._replace(y=bend(sample.y, model.y_bend).value))  # its mean is f, not y
-    here, there = sample.x[np.random.default_rng(seed).integers(n, size=(2, N_PROBES))]
-    slopes = process.jacobian(here)
-    moved = np.where(np.eye(d, dtype=bool)[:, None], there, here)  # (d, probes, d): one input at a time
-    changes = process.jacobian(moved.reshape(-1, d)).reshape(d, *slopes.shape) - slopes
-    relative = np.sqrt(np.mean(changes**2, axis=(1, 2)) / (np.mean(slopes**2, axis=(0, 1)) + TINY))
-    interactions = squareform(relative * relative.T, checks=False)
-    return Tree(linkage(interactions.max() - interactions, "average")[:, :2].astype(int))
-
-
-def additive_start(sample: Sample, tree: Tree) -> Estimate:
-    """Nearly a sum, at the best of a few short lengths.
-
-    It sees an input whose effect has no trend, which a radial kernel drops, and ripples, which it takes for noise.
-    """
-    n, d = sample.x.shape
-    settings = np.r_[np.zeros(d), np.full(d - 1, ADDITIVE_COUPLING), np.zeros(d - 1)]
-    log_lengths = -np.arange(1, 1 + np.log(1 + n / d))  # down to what n / d runs resolve
-    thetas = [np.r_[np.full(d, each), np.zeros(d), settings, FIRST_LOG_NOISE, 0] for each in log_lengths]
-    models = [Model(tree, theta, d) for theta in thetas]
-    return Estimate(min(models, key=lambda model: left_out_error(model, sample)), bent=False)
-
-
-def second_look(sample: Sample, found: Candidate) -> Candidate:
-    """If the error is put down to noise, start again with the inputs that were dropped.
-
-    The first steps drop an input whose effect has no trend, and a long length has no gradient to come back by.
-    """
-    model = found.estimate.model
-    if model.noise < SOME_NOISE * found.error**2:
-        return found
-    theta = model.theta.copy()
-    theta[: model.d] = np.minimum(model.log_lengths, log_diagonal(sample.x) + SECOND_LOG_LENGTH)
-    theta[-2] += SECOND_LOG_NOISE
-    return better(found, trial(sample, Estimate(model._replace(theta=theta), found.estimate.bent)))
-
-
 def search_bends(sample: Sample, straight: Candidate) -> Candidate:
-    """The best with bends. For a skewed output they also start from the bend that makes it most nearly normal."""
+    """The best with bends. A very skewed output also starts from the bend that makes it most nearly normal."""
     bent = trial(sample, straight.estimate._replace(bent=True))
-    if bent.estimate.model.y_bend == 0:  # it may not move
+    found = bent.estimate.model.y_bend
+    if found == 0:  # it may not move
         return bent
-    values, slopes = bend(sample.y, Y_BENDS)  # (n, bends)
-    normal = Y_BENDS[np.argmax(np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) + TINY))]
-    if abs(normal - bent.estimate.model.y_bend) < OTHER_BEND:
+    amounts = np.append(np.arange(1 - Y_BEND.limit, Y_BEND.limit), found)
+    values, slopes = bend(sample.y, amounts)  # (n, amounts)
+    likelihoods = np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) + TINY)
+    if likelihoods.max() < likelihoods[-1] + SKEWED:
         return bent
     model = straight.estimate.model
-    start = Estimate(model._replace(theta=np.r_[model.theta[:-2], FIRST_LOG_NOISE, normal]), bent=True)
-    return better(bent, trial(sample, start))
+    theta = np.r_[model.theta[:-2], LITTLE_NOISE, amounts[likelihoods.argmax()]]
+    return better(bent, trial(sample, Estimate(model._replace(theta=theta), bent=True)))
 
 
-def search_trees(sample: Sample, source: Candidate, seed: int) -> Candidate:
+def search_trees(sample: Sample, radial: Candidate, seed: int) -> Candidate:
     """The best model on a tree, beginning with the interactions that a radial one shows."""
-    first = find_tree(source.estimate.model, sample, seed)
-    tree = trial(sample, tree_start(source.estimate, first))
-    if tree.error > MAY_HIDE_TERMS:
-        tree = better(tree, trial(sample, additive_start(sample, first)))
-    if tree.score < source.score:  # a better mean shows the interactions better
-        second = find_tree(tree.estimate.model, sample, seed)
-        if second.groups != first.groups:
-            tree = better(tree, trial(sample, tree_start(tree.estimate, second)))
+    tree = trial(sample, tree_start(radial.estimate, sample, seed))
+    if tree.error > POOR_FIT:
+        tree = better(tree, trial(sample, additive_start(sample, tree.estimate.model)))
+    if tree.score < radial.score:  # a better mean shows the interactions better
+        start = tree_start(tree.estimate, sample, seed)
+        if start.model.kernel != tree.estimate.model.kernel:
+            tree = better(tree, trial(sample, start))
     if not tree.estimate.bent:
         tree = better(tree, trial(sample, tree.estimate._replace(bent=True)))
     return tree
 
 
 def search(sample: Sample, seed: int) -> list[Candidate]:
-    """The best radial model and the best on a tree, unless one is far behind. Each step starts from an earlier one."""
+    """The best radial model and the best on a tree, unless one is far behind."""
     d = sample.x.shape[1]
-    straight = trial(sample, radial_start(d, log_diagonal(sample.x) + FIRST_LOG_LENGTH))
-    if straight.error > MAY_HIDE_TERMS:
-        plane = radial_start(d, log_diagonal(sample.x) + PLANE_LOG_LENGTH, SMOOTH, PLANE_LOG_NOISE)
-        straight = better(trial(sample, plane), straight)
+    straight = trial(sample, radial_start(d, log_diagonal(sample.x) - 1, MUCH_NOISE))
     bent = search_bends(sample, straight)
     radial = better(straight, bent)
     if d == 1:
         return [radial]
     # Slight bends may only stand in for the structure that a radial kernel lacks, so the tree starts without them.
-    source = second_look(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight)
-    radial = better(radial, source)
-    tree = search_trees(sample, source, seed)
+    tree = search_trees(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight, seed)
     if tree.lead_over(radial) > CLEAR_LEAD:
         return [tree]
     if radial.lead_over(tree) > CLEAR_LEAD:
@@ -213,7 +177,7 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
 def without_idle_inputs(model: Model, sample: Sample) -> Model:
     """Infinite lengths for the inputs whose effects together are lost in the error, so that a tree predicts quicker."""
     n, d = sample.x.shape
-    if n < MIN_RUNS_TO_DROP or isinstance(model.kernel, Radial):
+    if n < SEARCH_RUNS[0] or isinstance(model.kernel, Radial):  # few runs show too little of what an input does
         return model
     error = left_out_error(model, sample)
     slopes = Process(model, sample).jacobian(sample.x[:: 1 + n // N_PROBES])
@@ -222,20 +186,19 @@ def without_idle_inputs(model: Model, sample: Sample) -> Model:
     theta = model.theta.copy()
     theta[order[np.cumsum(effects[order]) < (IDLE * error) ** 2]] = np.inf
     pruned = model._replace(theta=theta)
-    return pruned if left_out_error(pruned, sample) < HARMLESS * error else model
+    return pruned if left_out_error(pruned, sample) < np.hypot(1, IDLE) * error else model
 
 
 def choose(sample: Sample, seed: int) -> Estimate:
     """The best model of the sample. The search sees only its first runs, and the winners are then fitted to all."""
     n, d = sample.x.shape
-    n_search = max(SEARCH_RUNS, SEARCH_RUNS_PER_INPUT * d, int(SEARCH_SHARE * n))
-    n_search = min(n_search, MAX_SEARCH_RUNS)
-    if n < NOT_MANY_MORE * n_search:
-        n_search = n
-    candidates = search(sample.take(slice(n_search)), seed)
-    if n_search < n:
-        candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in candidates]
+    n_search = int(np.clip(max(SEARCH_RUNS_PER_INPUT * d, SEARCH_SHARE * n), *SEARCH_RUNS))
+    if n < REGROWTH * n_search:
+        candidates = search(sample, seed)
+    else:
+        winners = search(sample.take(slice(n_search)), seed)
+        candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in winners]
     chosen = better(candidates[0], candidates[-1])
-    if chosen.error > MAY_HIDE_RIPPLES:
-        chosen = better(chosen, trial(sample, radial_start(d, RIPPLE_LOG_LENGTH - np.log(n) / d, SMOOTH)))
+    if chosen.error > POOR_FIT:
+        chosen = better(trial(sample, radial_start(d, -np.log(n) / d)), chosen)  # the spacing of the runs
     return chosen.estimate
