@@ -57,7 +57,9 @@ MECHANISMS = {
     "fronts": Mechanism("MEACD irregular dense", "models.piecewise.fit.find_fronts", lambda found: [found]),
     "creases": Mechanism("MEACD irregular dense", "models.piecewise.gate.as_crease", lambda *_: None),
     # models/kriging
-    "second look": Mechanism("GP smooth noisy", "models.kriging.search.second_look", lambda _, found: found),
+    "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
+    "skewed start": Mechanism("GP", "models.kriging.search.SKEWED", np.inf),
+    "tree kernel": Mechanism("GP", "models.kriging.search.search_trees", lambda _, radial, __: radial),
     # models/tensor. The last five guard against a silent miss or serve many inputs, which the tests show better.
     "log basis": Mechanism("TBCF", "models.tensor.marginals.SKEWED", np.inf),
     "tree search": Mechanism("TBCF", "models.tensor.growth.TREE_SHARE", 0),
