@@ -194,11 +194,15 @@ FEW_RUNS = {
     "worst mode": Problem(problems.worst_mode, 3, 120),
     "slip": Problem(problems.slip, 7, 150),
     "three outputs": Problem(three_outputs, 2, 80),
+    "faint step": Problem(lambda x: hill(x) + 0.03 * (bent(x) > 0), 2, 80),
+    "faint kink": Problem(lambda x: hill(x) + 0.2 * np.abs(bent(x)), 3, 80),
 }
 DENSE = {case.function.__name__: Problem(*case) for case in IRREGULAR if case.function is not problems.smooth} | {
     "ridge": Problem(ridge, 2, 300),
     "ignition": Problem(ignition, 5, 300),
     "front and jump": Problem(front_and_jump, 2, 400),
+    "ring": Problem(lambda x: x[:, 0] + np.tanh(25 * (np.hypot(x[:, 0] - 0.4, x[:, 1] - 0.55) - 0.3)), 2, 250),
+    "two fronts": Problem(lambda x: np.tanh(25 * bent(x)) + np.tanh(30 * (x[:, 0] + x[:, 1] / 8 - 0.92)), 2, 300),
     "island": Problem(lambda x: x[:, 0] + (((x - 0.45) ** 2).sum(1) < 0.02), 3, 600),
     "saw": Problem(lambda x: (2.6 * x[:, 0] + x[:, 1]) % 1, 2, 400),
 }

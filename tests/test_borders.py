@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from meacd import MEACD, sample
 from uq_surrogates.models.piecewise.borders import fit_border, propagate
 from uq_surrogates.models.piecewise.expansion import Basis
-from uq_surrogates.models.piecewise.gate import tournament
+from uq_surrogates.models.piecewise.gate import couple
 
 
 def design(n, d, seed=0):
@@ -70,9 +70,9 @@ def test_a_curved_border_keeps_improving(inside, d):
     assert many < few / 2
 
 
-def test_the_element_that_wins_every_duel_is_certain():
-    duels = {(1, 0): np.array([1.0, 0.5]), (2, 0): np.array([0.3, 0.0]), (2, 1): np.array([0.0, 0.0])}
-    assert_allclose(tournament(duels, 2, 3), [[0, 1, 0], [0.5, 0.5, 0]], atol=1e-9)
+def test_an_element_that_all_its_borders_favour_is_certain():
+    chances = {(1, 0): np.array([1.0, 0.5]), (2, 0): np.array([0.3, 0.0]), (2, 1): np.array([0.0, 0.0])}
+    assert_allclose(couple(chances, 2, 3), [[0, 1, 0], [0.5, 0.5, 0]], atol=1e-9)
 
 
 def test_a_crease_lies_where_the_models_cross():

@@ -7,7 +7,7 @@ from scipy import special
 
 from meacd import MEACD, multi_indices, sample
 from uq_surrogates.models.piecewise.expansion import Basis
-from uq_surrogates.models.piecewise.fronts import Design, Level, fit_front
+from uq_surrogates.models.piecewise.fronts import Design, Phase, fit_front, squash
 
 
 def design(n, d):
@@ -33,30 +33,29 @@ def bifurcation(x):
     return (1 + x[:, 1]) * np.tanh(500 * (3 * x[:, 0] - 1) * (1 + x[:, 1]))
 
 
-def test_the_jacobian_matches_finite_differences():
+def test_the_slopes_match_finite_differences():
     rng = np.random.default_rng(0)
-    x = rng.random((30, 2))
+    x, phi = rng.random((30, 2)), rng.normal(size=30)
     profile = Basis(np.array([0.5, 0.5, 0.1]), np.array([0.5, 0.5, 0.8]), multi_indices(3, 3))
-    terms = Design(x, profile, Basis.around(x, multi_indices(2, 2)))
-    w, c = rng.normal(size=6), rng.normal(size=(20, 2))
-    differences = [(terms.matrix(w + step) - terms.matrix(w - step)) @ c / 2e-6 for step in 1e-6 * np.eye(6)]
-    assert_allclose(terms.jacobians(w, c), np.transpose(differences), atol=1e-6)
+    terms = Design(x, profile)
+    assert_allclose(terms(phi)[0], profile(np.c_[x, squash(phi)]), atol=1e-12)
+    assert_allclose(terms(phi)[1], (terms(phi + 1e-6)[0] - terms(phi - 1e-6)[0]) / 2e-6, atol=1e-6)
 
 
-def test_the_level_slides_onto_the_front():
+def test_the_phase_slides_onto_the_front():
     x = design(200, 2)
     basis = Basis.around(x, multi_indices(2, 2))
     start = np.linalg.lstsq(basis(x), 8 * (x[:, 0] - 0.5), rcond=None)[0]
-    front = fit_front(x, np.arctan(20 * bent(x))[:, None], Level(basis, start, np.full(6, 10), np.full(2, 9)), 2, 20)
-    assert np.corrcoef(front.level(x), bent(x))[0, 1] > 0.999
+    front = fit_front(x, np.arctan(20 * bent(x))[:, None], Phase(basis, start, np.full(6, 10)), 2, 20)
+    assert np.corrcoef(front.phase(x), bent(x))[0, 1] > 0.999
 
 
-def test_left_out_residuals_count_the_levels_freedom():
+def test_left_out_residuals_count_the_phases_freedom():
     x = design(120, 2)
     f = np.arctan(20 * bent(x))[:, None] + 0.01 * np.random.default_rng(0).normal(size=(120, 1))
     basis = Basis.around(x, multi_indices(2, 2))
-    level = Level(basis, np.linalg.lstsq(basis(x), 20 * bent(x), rcond=None)[0], np.full(6, 10), np.full(2, 9))
-    front = fit_front(x, f, level, 0, 3)
+    phase = Phase(basis, np.linalg.lstsq(basis(x), 20 * bent(x), rcond=None)[0], np.full(6, 10))
+    front = fit_front(x, f, phase, 0, 3)
     assert 5 < (1 - front.slack).sum() < len(front.c) + 6
 
 

@@ -21,9 +21,7 @@ MISLABELLED = 1e-4  # the chance that a label is plain wrong
 MAX_TERMS = 130  # of a face: a round costs their square for every run
 MAX_DEGREE = 12  # follows about three full waves
 BLURS = np.geomspace(0.3, 1e-4, 20)  # the noise on a face's value in each round: sharp labels need a good start
-SETTLED = 0.03  # the blur below which the evidence can be trusted to fall only for good reason ...
-HOPELESS = 10  # ... and the fall that then ends the rounds
-TIE = 0.5  # of two rounds whose evidence is this close, the sharper is kept
+HOPELESS = 10  # the fall in evidence that ends the rounds
 DAMPING = 0.7  # the share of each update that is taken, since all the labels are updated at once
 DECIDED = 6  # a run this many standard deviations on its own side of a border has no more to say ...
 NO_LEVERAGE = 1e-3  # ... once its leverage is below this
@@ -31,7 +29,6 @@ WIDENING = 1.5  # of a face's standard deviation, for the doubt about which term
 FALL = 0.6  # of a coefficient's prior standard deviation with each degree
 TERM_PRICE = 0.5  # in evidence, for each term of a face whose terms were picked by the labels
 CORNER_PRICE = 12  # the least evidence that two faces cost
-IDLE = 2.5  # a degree of an input that the simpler faces ignore counts this many times, when terms are chosen
 TINY = 1e-9  # keeps differences of variances positive
 
 
@@ -139,9 +136,9 @@ def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices,
         p = 1.0 * (((fit.mean @ design).min(0) > 0) == inside)
         p[live], slope, curvature = label_likelihood(fit.m, std, inside[live])
         evidence = np.log((p + MISLABELLED) / (1 + MISLABELLED)).sum() + fit.occam - theta @ theta / 2
-        if not kept or evidence > kept[-1].evidence - TIE:
+        if not kept or evidence > kept[-1].evidence:
             kept.append(Border(basis, learnt, fit.mean, fit.root, fit.strength, blur, p, evidence))
-        elif evidence < kept[-1].evidence - HOPELESS and blur < SETTLED:
+        elif evidence < kept[-1].evidence - HOPELESS:
             break
 
         if len(theta) and count > 1:  # the first observations are only a guess
@@ -207,8 +204,7 @@ def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
     No term is dropped: a slight bend is spread over many, none of which is significant alone.
     """
     d = len(used)
-    decay = plain_decay(np.where(used, 1, IDLE))
-    k = likeliest_terms(decay, np.full(d, MAX_DEGREE), MAX_TERMS)
+    k = likeliest_terms(plain_decay(np.where(used, 1, 2)), np.full(d, MAX_DEGREE), MAX_TERMS)
     k = np.unique(np.vstack([multi_indices(1, d), k[k.sum(1) <= MAX_DEGREE]]), axis=0)
     degree = k.sum(1, keepdims=True)
     # What a term may be, and the prior mean and standard deviation of its effect on the log of the term's scale.
@@ -225,17 +221,14 @@ def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
     return propagate(Basis.around(x, k), scale[None], x, inside, np.zeros(len(x), np.intp), traits)
 
 
-def cornered_borders(used: Mask, x: Array, inside: Mask) -> list[Border]:
-    """Regions that start as the bounding box of the runs inside: with upright faces, tilted ones or curved ones."""
+def cornered_borders(x: Array, inside: Mask) -> list[Border]:
+    """Regions that start as the bounding box of the runs inside: with upright faces, or with tilted ones."""
     d = x.shape[1]
     face = np.c_[x - x[inside].max(0), x[inside].min(0) - x].argmax(1)
     linear = multi_indices(1, d)
     upright = np.tile(np.c_[np.ones(d), FALL * np.eye(d)], (2, 1))
     box = sparse_border(Basis.around(x, linear), upright, x, inside, face)
-    tilted = polynomial_border(linear, x, inside, face)
-    if np.array_equal(tilted(x), inside):
-        return [box, tilted]
-    return [box, tilted, polynomial_border(quadric_terms(used), x, inside, tilted.faces(x).argmin(0))]
+    return [box, polynomial_border(linear, x, inside, face)]
 
 
 def fit_border(x: Array, labels: Mask) -> Border:
@@ -249,5 +242,5 @@ def fit_border(x: Array, labels: Mask) -> Border:
     borders = [plane, quadric, bending_border(used, x, labels)]
     if max(border.evidence for border in borders) < -CORNER_PRICE:
         for side in True, False:
-            borders += [border._replace(side=side) for border in cornered_borders(used, x, labels == side)]
+            borders += [border._replace(side=side) for border in cornered_borders(x, labels == side)]
     return max(borders, key=lambda border: border.evidence)

@@ -9,6 +9,7 @@ w_ii where it does not depend on it, and w_ij where inputs i and j do not intera
 is likelier than its factors.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -19,21 +20,18 @@ from scipy.linalg import blas
 from meacd import Array, Indices
 
 SHARED = 3  # the weights a, b and c come first
-START = (-4, 0, 2)  # for them: a rather smooth fit, from which the likelihood does not fall into interpolating noise
-START_RATE = 1.5
-LEAST_LEVEL = -60  # of a: far below rounding
+START = (-4, 0, 2, 1.5)  # a, b, c and r_i of a rather smooth fit, from which the likelihood does not fall into noise
 LEAST_RATE = 0.5  # slower, and the polynomial would swing between the runs
 MAX_LOG_PENALTY = 60  # far beyond what silences a term, and far from overflow
-# The prior precisions of a, b and c about 0, and of the r_i, w_ii and w_ij about the mean of their own kind
-SHARED_PRECISION = (1e-3, 0.1, 0.1)
-KIND_PRECISION = (0.3, 0.05, 0.3)
+PRECISION = 0.15  # of the prior of b and c about 0, and of the r_i, w_ii and w_ij about the mean of their own kind
 STOP = {"gtol": 1, "ftol": 2e-5}  # a change of 1 in a deviance is within its own scatter
 
+pairs = functools.cache(np.triu_indices)  # the (i, j) of the weights w
 
 def traits(k: Indices) -> Array:
     """What the decay weighs in each of the terms k (M, d): log λ = traits(k) @ decay."""
     used = k > 0
-    i, j = np.triu_indices(k.shape[1])
+    i, j = pairs(k.shape[1])
     total = np.log(np.maximum(k.sum(1), 1))
     coupling = np.maximum(used.sum(1) - 1, 0)
     return np.column_stack([np.ones(len(k)), total, coupling, k, used[:, i] & used[:, j]])
@@ -44,13 +42,13 @@ def penalties(k: Indices, decay: Array) -> Array:
     return np.exp(np.minimum((traits(k) * decay).sum(1), MAX_LOG_PENALTY))
 
 
-def plain_decay(rates: Array, shared: tuple[int, int, int] = (0, 0, 0)) -> Array:
-    """The decay with these r_i and (a, b, c), and no w."""
-    return np.r_[shared, rates, np.zeros(math.comb(len(rates) + 1, 2))]
+def plain_decay(rates: Array) -> Array:
+    """The decay with these r_i and no other weights."""
+    return np.r_[np.zeros(SHARED), rates, np.zeros(math.comb(len(rates) + 1, 2))]
 
 
 def first_decay(d: int) -> Array:
-    return plain_decay(np.full(d, START_RATE), START)
+    return np.r_[START[:SHARED], plain_decay(np.full(d, START[-1]))[SHARED:]]
 
 
 def admit(decay: Array, k: Indices, penalty: float) -> Array:
@@ -68,7 +66,7 @@ def likeliest_terms(decay: Array, degrees: Indices, M: int) -> Indices:
     _, b, c = decay[:SHARED]
     r = decay[SHARED : SHARED + d]
     w = np.zeros((d, d))
-    w[np.triu_indices(d)] = decay[SHARED + d :]
+    w[pairs(d)] = decay[SHARED + d :]
     k = np.zeros((1, d), np.intp)
     cost = np.zeros((1, 1))
     for i in range(d):
@@ -91,24 +89,24 @@ def likeliest_decay(deviance: Callable[[Array], tuple[float, Array]], k: Indices
     shows, such as that of an untried pair, gets the mean of its kind.
     """
     d = k.shape[1]
-    i, j = np.triu_indices(d)
+    i, j = pairs(d)
     kind = np.r_[np.full(SHARED, -1), np.zeros(d, int), np.where(i == j, 1, 2)]
     T = traits(k)
     free = T.any(0) | (kind < 1)
     T = np.asfortranarray(T[:, free])
-    member = kind[:, None] == np.arange(len(KIND_PRECISION))
+    member = kind[:, None] == np.arange(kind.max() + 1)
     members = member[free] * 1.0
     averages = members / np.maximum(members.sum(0), 1)
-    precision = np.r_[SHARED_PRECISION, np.take(KIND_PRECISION, kind[free][SHARED:])]
 
     def objective(decay: Array) -> tuple[float, Array]:
         value, slope = deviance(np.exp(np.minimum(blas.dgemv(1, T, decay), MAX_LOG_PENALTY)))
         offset = decay - members @ (decay @ averages)
-        return value + precision @ offset**2, blas.dgemv(1, T, slope, trans=1) + 2 * precision * offset
+        offset[0] = 0  # any a is as likely
+        return value + PRECISION * offset @ offset, blas.dgemv(1, T, slope, trans=1) + 2 * PRECISION * offset
 
     # With no upper bounds L-BFGS-B takes a short first step. A long one can land where every term is silent.
     least = np.where(kind[free] == 0, LEAST_RATE, 0)
-    least[0] = LEAST_LEVEL
+    least[0] = -MAX_LOG_PENALTY
     bounds = optimize.Bounds(least)
     found = optimize.minimize(objective, start[free], jac=True, method="L-BFGS-B", bounds=bounds, options=STOP).x
     decay = member @ (found @ averages)

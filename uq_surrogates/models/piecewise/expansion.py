@@ -16,31 +16,44 @@ from scipy import spatial
 from scipy.linalg import blas, lapack
 
 from meacd import Array, Indices, Mask, ols_press, products
+from uq_surrogates.core.tables import ranks
 from uq_surrogates.models.piecewise.decay import admit, first_decay, likeliest_decay, likeliest_terms, penalties
 
+FEW_VALUES = 500  # coordinates, below which a loop over the terms costs more than multiplying by ones
 MIN_RADIUS = 0.01  # of a box, so that an input that barely varies in an element is not magnified
 JITTER = 1e-13  # the least penalty per run, which keeps the normal equations positive definite
 LEAST_NOISE = 1e-24  # keeps the logarithm of an exact fit's noise finite
-LEAST_SLACK = 1e-12  # likewise the residual of a run that no other can predict
 EXACT = 1e-18  # a mean squared error that is only rounding
 ACTIVE = 10  # times the variance that one term explains by chance
-FIRST_TERMS = 30  # of the first fit, or if that is more ...
-FIRST_TERMS_PER_INPUT = 3  # ... these for each input, which tell the inputs that matter
+FIRST_TERMS = 30  # of the first fit; in many inputs it has three for each, which tell those that matter
 TERMS_PER_RUN = 3  # the penalty lets a polynomial have more terms than runs; beyond this they add nothing
-PROMISE = 0.05  # new terms are tried if their prior variances sum to this share of the noise ...
-WORTHWHILE = 0.95  # ... and growth goes on if they cut the error to this share
+PROMISE = 0.05  # new terms are tried if their prior variances sum to this share of the noise
 SCREEN_DEGREE = 3  # in each input, of the terms that are matched against the residual
 SCREEN_TERMS = 5  # the most that one screening adds
-SCREEN_MARGIN = 4  # in χ², beyond the largest that is to be expected by chance
 AUDIBLE = 0.04  # a penalty per run under which the runs, not the prior, set a coefficient
+REWEIGHTINGS = 4  # rounds of MacKay's update of each term's own penalty ...
+SHRINKAGE = 0.3  # ... under a Cauchy prior, whose squared scale is this share of the normal prior's variance
 CLEAR_GAP = 1e6  # between the variances of a polynomial's true terms and those of rounding
-LEVEL_GAP = 1e-4  # values closer than this, and than ...
-LEVEL_SHARE = 1e-3  # ... this share of their column's widest gap, are one level
 
 
 def dot(A: Array, B: Array) -> Array:
     """A @ B, by SciPy's BLAS."""
     return blas.dgemm(1, A, B) if len(A) else np.empty((0, B.shape[1]))
+
+
+def inner(A: Array, B: Array) -> Array:
+    """A.T @ B."""
+    return blas.dgemm(1, A, B, trans_a=1)
+
+
+def solve(gram: Array, right: Array) -> Array:
+    """Solve a positive definite system."""
+    return lapack.dposv(gram, right, lower=1)[1]
+
+
+def inverse_root(precision: Array) -> Array:
+    """The lower triangular matrix for which root.T @ root is the inverse."""
+    return lapack.dtrtri(lapack.dpotrf(precision, lower=1)[0], lower=1)[0]
 
 
 class Basis(NamedTuple):
@@ -65,6 +78,8 @@ class Basis(NamedTuple):
         P[1] = (x.T - self.centre[:, None]) / self.radius[:, None]
         for n in range(2, len(P)):  # Bonnet's recursion
             P[n] = (2 - 1 / n) * P[1] * P[n - 1] - (1 - 1 / n) * P[n - 2]
+        if x.size < FEW_VALUES:
+            return P[self.k, np.arange(x.shape[1])].prod(1).T
         return products(P, self.k)
 
 
@@ -121,6 +136,8 @@ class Expansion(NamedTuple):
         boxed = np.clip(x, basis.centre - basis.radius, basis.centre + basis.radius)
         overshoot = (f - np.clip(f, *self.bounds)) ** 2
         rows = np.flatnonzero((boxed != x).any(1) | (overshoot > EXACT).any(1))
+        if not len(rows):
+            return f
         safe = np.clip(dot(basis(boxed[rows]), c), *self.bounds)
         step = f[rows] - safe
         size = np.clip((step**2).sum(1), EXACT**2, 1)  # capped, so that no huge step is trusted
@@ -140,9 +157,9 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
     N = len(x)
     A = basis(x)
     gram = blas.dsyrk(1, A, trans=1, lower=1)
-    moment = blas.dgemm(1, A, f, trans_a=1)
+    moment = inner(A, f)
 
-    def solve(lam: Array) -> tuple[Array, Array, float]:
+    def fit(lam: Array) -> tuple[Array, Array, float]:
         penalty = np.append(0, lam + JITTER * N)
         factor = lapack.dpotrf(gram + np.diag(penalty), lower=1)[0]
         c = lapack.dpotrs(factor, moment, lower=1)[0]
@@ -151,7 +168,7 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
 
     def deviance(lam: Array) -> tuple[float, Array]:
         """-2 log of the likelihood with the coefficients integrated out, and its gradient in log λ."""
-        root, c, noise = solve(lam)
+        root, c, noise = fit(lam)
         value = (N - 1) * math.log(noise) - 2 * np.log(root.diagonal()).sum() - np.log(lam).sum()
         expected_square = (c**2).sum(1) / noise + np.einsum("ij,ij->j", root, root)
         return value, lam * expected_square[1:] - 1
@@ -159,8 +176,8 @@ def ridge(basis: Basis, x: Array, f: Array, decay: Array) -> Expansion:
     if len(basis.k) > 1:
         decay = likeliest_decay(deviance, basis.k[1:], decay)
     lam = penalties(basis.k[1:], decay)
-    root, c, noise = solve(lam)
-    slack = np.maximum(1 - leverage(A, root), LEAST_SLACK)
+    root, c, noise = fit(lam)
+    slack = np.maximum(1 - leverage(A, root), JITTER)
     squares = ((f - dot(A, c)) ** 2).sum(1) / slack**2  # eq. 12 holds for ridge regression too
     return Expansion(basis, c, root, noise, decay, np.append(0, lam), squares, slack, (f.min(0), f.max(0)))
 
@@ -175,42 +192,54 @@ def missing_terms(fit: Expansion, x: Array, f: Array) -> Indices:
     residual = residual[:, [np.argmax((residual**2).sum(0))]]
     factors = np.vstack([np.zeros(d, np.intp), *(n * np.eye(d, dtype=np.intp) for n in range(1, SCREEN_DEGREE + 1))])
     Z = fit.basis._replace(k=factors)(x)
-    by_chance = blas.dgemm(1, Z**2, Z**2, trans_a=1) * (residual**2).mean() + LEAST_NOISE
-    score = blas.dgemm(1, Z * residual, Z, trans_a=1) ** 2 / by_chance  # χ² of each product of two factors
+    by_chance = inner(Z**2, Z**2) * (residual**2).mean() + LEAST_NOISE
+    score = inner(Z * residual, Z) ** 2 / by_chance  # χ² of each product of two factors
     score = np.triu(score * (factors @ factors.T == 0), 1)
     a, b = np.unravel_index(np.argsort(-score, axis=None)[:SCREEN_TERMS], score.shape)
-    clear = score[a, b] > 2 * math.log(score.size) + SCREEN_MARGIN
+    clear = score[a, b] > 2 * math.log(score.size)  # the largest that is to be expected by chance
     return factors[a[clear]] + factors[b[clear]]
+
+
+def most_degrees(x: Array) -> Indices:
+    """The highest degree that the runs can show in each input: a grid with four levels fixes a cubic at most."""
+    return ranks(x).max(0)
 
 
 def is_among(k: Indices, others: Indices) -> Mask:
     return spatial.distance.cdist(k, others).min(1) == 0
 
 
-def levels(x: Array) -> Indices:
-    """Each coordinate's rank among its column's distinct values. Those of a grid may be a little unsteady."""
-    order = np.argsort(x, axis=0)
-    gaps = np.diff(np.take_along_axis(x, order, 0), axis=0)
-    distinct = gaps > np.minimum(LEVEL_SHARE * gaps.max(0, initial=0), LEVEL_GAP) + LEAST_SLACK
-    ranks = np.zeros_like(order)
-    np.put_along_axis(ranks, order[1:], distinct.cumsum(0), 0)
-    return ranks
-
-
-def trimmed(fit: Expansion, x: Array, f: Array) -> Expansion:
+def trimmed(fit: Expansion, x: Array, f: Array) -> Expansion | None:
     """The fit without its idle terms and its penalty, if f is exactly a polynomial: only then does it hold far away."""
     sizes = np.sort(np.append(fit.variances[1:], fit.noise)) + LEAST_NOISE
     gaps = sizes[1:] / sizes[:-1]
     if gaps.max(initial=0) < CLEAR_GAP or fit.noise > 1 / CLEAR_GAP:
-        return fit
+        return None
     terms = (fit.variances > sizes[gaps.argmax()]) | ~fit.basis.k.any(1)
     basis = fit.basis.only(terms)
     c, press = ols_press(basis(x), f)
     if press > EXACT:
-        return fit
+        return None
     certain = np.zeros((len(c), len(c)))
     squares = np.full(len(x), press)
     return Expansion(basis, c, certain, LEAST_NOISE, fit.decay, fit.penalty[terms], squares, fit.slack, fit.bounds)
+
+
+def sparser(fit: Expansion, x: Array, f: Array) -> Expansion:
+    """The fit with its coefficients under a heavy-tailed prior, which shrinks the small ones more and the large less.
+
+    Its errors stay those of the normal prior: with a penalty tuned for each term, left-out residuals would flatter.
+    """
+    A = fit.basis(x)
+    gram = inner(A, A)
+    moment = inner(A, f)
+    penalty = fit.penalty
+    for _ in range(REWEIGHTINGS):
+        root = inverse_root(gram + np.diag(penalty + JITTER * len(x)))
+        c = inner(root, dot(root, moment))
+        freedom = 1 - penalty * (root**2).sum(0)
+        penalty = fit.penalty * (1 + freedom) / (SHRINKAGE + fit.penalty * (c**2).sum(1) / fit.noise)
+    return fit._replace(coefficients=c)
 
 
 def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expansion | None = None) -> Expansion:
@@ -219,7 +248,7 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
     `degree` is the most for every input, or for each. `like` is a fit to similar runs, to start from.
     """
     N, d = x.shape
-    degrees = np.minimum(degree, levels(x).max(0))  # a grid with four levels fixes a cubic at most
+    degrees = np.minimum(degree, most_degrees(x))
     most = min(max_terms, TERMS_PER_RUN * N) if np.ptp(f, axis=0).max() ** 2 > LEAST_NOISE else 1
     decay = like.decay if like else first_decay(d)
 
@@ -229,7 +258,7 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
         return Basis.around(x, np.vstack([k, extra]) if most > 1 else k)
 
     inherited = like.basis.k if like else np.empty((0, d), np.intp)  # an exact fit's decay does not tell its terms
-    best = ridge(terms(max(FIRST_TERMS, FIRST_TERMS_PER_INPUT * d + 1), inherited), x, f, decay)
+    best = ridge(terms(max(FIRST_TERMS, SCREEN_DEGREE * d + 1), inherited), x, f, decay)
     while best.squares.mean() > EXACT:
         missing = missing_terms(best, x, f)
         missing = missing[~is_among(missing, best.basis.k)]
@@ -239,8 +268,7 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
         if (1 / penalties(new, decay)).sum() < PROMISE:
             break
         fit = ridge(basis, x, f, decay)
-        stalled = fit.squares.mean() > WORTHWHILE * best.squares.mean()
-        best = min(best, fit, key=lambda each: each.squares.mean())
-        if stalled:
+        if fit.squares.mean() >= best.squares.mean():
             break
-    return trimmed(best, x, f)
+        best = fit
+    return trimmed(best, x, f) or sparser(best, x, f)

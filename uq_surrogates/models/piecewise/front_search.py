@@ -11,26 +11,22 @@ import numpy as np
 
 from meacd import Array, Indices, Mask
 from uq_surrogates.core.tables import by_chunks
-from uq_surrogates.models.piecewise.front_guess import first_level, sample
-from uq_surrogates.models.piecewise.fronts import COMPONENTS, Front, Level, fit_front
+from uq_surrogates.models.piecewise.expansion import most_degrees
+from uq_surrogates.models.piecewise.front_guess import first_phase
+from uq_surrogates.models.piecewise.fronts import Front, Phase, fit_front
 from uq_surrogates.models.piecewise.outputs import leading_components
-from uq_surrogates.models.piecewise.partition import Element, Observations, Partition
+from uq_surrogates.models.piecewise.partition import Element, Observations, Partition, some_rows
+from uq_surrogates.models.piecewise.search import SEARCH_RUNS, SEARCH_TERMS
 from uq_surrogates.models.piecewise.spread import MAX_VARIANCE
 
 logger = logging.getLogger("meacd")
 
-MIN_RUNS = 8  # for each term of a plane: fewer cannot pay for a level and a profile
-MIN_INSIDE = 2  # likewise, inside the front: with fewer the hard border stays
-SAMPLE_RUNS = 2000  # on which a front is refined ...
-SAMPLE_TERMS = 150  # ... with this many terms in its profile, before a last round with all of both
-ROUNDS = 12  # at most
+PRICE = 1.1  # on the error of a border or a front: what was chosen from many flatters itself
+FRONT_RUNS = 8  # for each term of a plane: fewer cannot pay for a phase and a profile
+RUNS_INSIDE = 2  # likewise, inside the front: with fewer the hard border stays
 PROGRESS = 0.7  # a round should cut the error to this share ...
 PATIENCE = 2  # ... and this many in a row that do not are the last
-WITHIN_REACH = 3  # times its rival's error: a front with more is given up
-PROBES = 4000  # points between the runs, at which the doubt about a front is measured
-MIN_SHARE = 0.15  # of the error, for an element to be worth a front
-HARMLESS = 1.1  # a front may replace two elements with this many times their error, since it saves their border
-DECISIVE = 0.01  # one front with this share of the partition's error leaves no others worth seeking
+OUTCLASSED = 3  # times its rival's error: a front with more is given up
 
 
 def neighbour_pairs(data: Observations, rows: Mask) -> Indices:
@@ -41,16 +37,14 @@ def neighbour_pairs(data: Observations, rows: Mask) -> Indices:
     return np.array([first, positions[near[first, column]]])
 
 
-def refine(x: Array, f: Array, level: Level, degree: int, tol: float) -> Front:
-    """The best front of some rounds, each of which gives the level more terms and chooses the profile's anew."""
-    max_terms = min(SAMPLE_TERMS, len(x) // 2)
-    front = fit_front(x, f, level, degree, max_terms)
+def refine(x: Array, f: Array, phase: Phase, degree: int, tol: float) -> Front:
+    """The best front of some rounds, each of which gives the phase more terms and chooses the profile's anew."""
+    max_terms = min(SEARCH_TERMS, len(x))
+    front = fit_front(x, f, phase, degree, max_terms)
     best = front
     stalled = 0
-    for _ in range(ROUNDS):
-        if stalled == PATIENCE or best.error < tol:
-            break
-        front = fit_front(x, f, front.level.grown(front.root), degree, max_terms, front.profile)
+    while stalled < PATIENCE and best.error > tol:
+        front = fit_front(x, f, front.grown(most_degrees(x)), degree, max_terms, front.profile)
         stalled = 0 if front.error < PROGRESS * best.error else stalled + 1
         best = min(best, front, key=lambda each: each.error)
     return best
@@ -59,9 +53,9 @@ def refine(x: Array, f: Array, level: Level, degree: int, tol: float) -> Front:
 def front_element(data: Observations, front: Front, rows: Mask) -> Element:
     """A front as an element. Each run's error includes the variance around it, where a stretch may lack runs."""
     x = data.x[rows]
-    front = front.hedged(x, data.f[rows])
+    front = front.with_full_doubt(x, most_degrees(x))
     pairs = neighbour_pairs(data, rows)
-    first, second = pairs[:, sample(pairs.shape[1], PROBES)]
+    first, second = pairs[:, some_rows(pairs.shape[1], 2 * SEARCH_RUNS)]
     along = np.random.default_rng(0).random((len(first), 1))
     probes = x[first] + along * (x[second] - x[first])
     variance = by_chunks(lambda points: front.posterior(points)[1], probes)
@@ -69,49 +63,36 @@ def front_element(data: Observations, front: Front, rows: Mask) -> Element:
     return data.assess(front._replace(squares=np.minimum(front.squares, MAX_VARIANCE) + around), rows)
 
 
-def find_front(data: Observations, rows: Mask, rival: float, level: Level | None = None) -> Element | None:
-    """A front through some runs, if one comes near the mean squared error `rival`. It may start at a level."""
+def find_front(data: Observations, rows: Mask, rival: float, phase: Phase | None = None) -> Element | None:
+    """A front through some runs, if one comes near the mean squared error `rival`. It may start at a phase."""
     x = data.x[rows]
     f = data.f[rows]
     n, d = x.shape
     pairs = neighbour_pairs(data, rows)
-    if min(n, pairs.shape[1]) < MIN_RUNS * (d + 1):
+    if min(n, pairs.shape[1]) < FRONT_RUNS * (d + 1):
         return None
-    level = level or first_level(x, leading_components(f, COMPONENTS), data.degree, pairs)
-    some = sample(n, SAMPLE_RUNS)
-    front = refine(x[some], f[some], level, data.degree, data.tol)
+    phase = phase or first_phase(x, leading_components(f, 1), data.degree, pairs)
+    some = some_rows(n, SEARCH_RUNS)
+    front = refine(x[some], f[some], phase, data.degree, data.tol)
     logger.info("a front through %d runs: leave-one-out error %.3g of the variance", n, front.error)
-    if front.error > WITHIN_REACH * rival:
+    if front.error > OUTCLASSED * rival:
         return None
     if len(some) < n or front.error > data.tol:
-        last = fit_front(x, f, front.level, data.degree, min(data.max_terms, n // 2), front.profile)
+        last = fit_front(x, f, front.phase, data.degree, min(data.max_terms, n), front.profile)
         if len(some) < n or last.error < front.error:
             front = last
-    return front_element(data, front, rows) if front.inside(x).sum() >= MIN_INSIDE * (d + 1) else None
-
-
-def replace(partition: Partition, group: list[int], element: Element) -> Partition:
-    """The partition with one element, the last, in place of a group."""
-    others = [e for e in range(len(partition)) if e not in group]
-    renumbered = np.full(len(partition), len(others))
-    renumbered[others] = np.arange(len(others))
-    elements = [partition.elements[e] for e in others]
-    return Partition(partition.data, [*elements, element], renumbered[partition.labels])
+    return front_element(data, front, rows) if front.inside(x).sum() >= RUNS_INSIDE * (d + 1) else None
 
 
 def groups(partition: Partition) -> Iterator[list[int]]:
-    """Each front or badly fitted element with each of its neighbours, smoothest joint first, and then alone."""
-    jumps = partition.jumps()
-    contacts = partition.along_borders(np.ones_like(jumps))
-    mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
-    errors = partition.error @ partition.own
-    bad = errors > max(MIN_SHARE * errors.sum(), len(jumps) * partition.data.tol)
-    for e in np.argsort(-errors).tolist():
-        if bad[e] or isinstance(partition.elements[e].model, Front):
-            neighbours = np.flatnonzero(contacts[e])
-            for other in neighbours[np.argsort(mean_jump[e, neighbours])].tolist():
-                yield [e, other]
-            yield [e]
+    """Each front, and the worst element unless it is only noisy: with each of its neighbours, and then alone."""
+    worst = int((partition.error @ partition.own).argmax())
+    seeds = [e for e, element in enumerate(partition.elements) if isinstance(element.model, Front)]
+    if partition.is_uneven(worst):
+        seeds.append(worst)
+    for e in seeds:
+        yield from ([e, sum(pair) - e] for pair in partition.joints() if e in pair)
+        yield [e]
 
 
 def merge_one(partition: Partition, tried: set[bytes]) -> Partition | None:
@@ -122,12 +103,11 @@ def merge_one(partition: Partition, tried: set[bytes]) -> Partition | None:
         if rows.tobytes() in tried:
             continue
         tried.add(rows.tobytes())
-        risk = sum(data.risk(partition.elements[e], partition.own[:, e]) for e in group) / rows.sum()
-        allowed = HARMLESS * risk + partition.negligible_error() if len(group) > 1 else PROGRESS * risk
+        allowed = PRICE * partition.error[rows].mean()
         model = partition.elements[group[0]].model
-        element = find_front(data, rows, allowed, model.level if isinstance(model, Front) else None)
-        if element is not None and data.risk(element, rows) / rows.sum() < allowed:
-            return replace(partition, group, element)
+        element = find_front(data, rows, allowed, model.phase if isinstance(model, Front) else None)
+        if element is not None and element.error[rows].mean() < allowed:
+            return partition.joined(group, element)
     return None
 
 
@@ -137,17 +117,16 @@ def find_fronts(found: Partition) -> list[Partition]:
     A front is held against the error of the local models alone: against the gate's too, a true jump could pass for one.
     """
     data = found.data
-    if found.error.mean() <= data.tol:
+    if found.is_resolved():
         return [found]
     everywhere = np.ones(len(data.x), bool)
     element = find_front(data, everywhere, found.error.mean())
-    single = [] if element is None else [replace(found, list(range(len(found))), element)]
-    if single and single[0].risk() < DECISIVE * found.error.mean() + data.tol:
-        return single
-
+    single = []
+    if element is not None and element.error.mean() < OUTCLASSED * found.error.mean():
+        single = [found.joined(list(range(len(found))), element)]
+        if OUTCLASSED * element.error.mean() < found.error.mean():
+            return single
     tried = {everywhere.tobytes()}
-    merged: Partition | None = found
-    while merged is not None:
+    while merged := merge_one(found, tried):
         found = merged
-        merged = merge_one(found, tried)
-    return [found, *(each for each in single if each.error.mean() < WITHIN_REACH * found.error.mean())]
+    return [*single, found]

@@ -17,11 +17,9 @@ from uq_surrogates.models.piecewise.fronts import Model
 from uq_surrogates.models.piecewise.partition import Partition
 
 BEARABLE = 20  # typical errors: a run suits a neighbouring element whose model misses it by no more
-BAND_SHARE = 0.1  # of a border's runs, the nearest, which a crease must sort rightly ...
-BAND_RUNS = 12  # ... and at least this many
-REACH = 0.8  # its band holds this share of the runs that it goes on to sort rightly
-DOUBT = 1e-6  # the least chance that a fitted border is wrong, so that models which are sure can overrule it
-NEVER = 1e-12  # the least chance of winning a duel
+BAND_RUNS = 12  # of a border, the nearest, which a crease must sort rightly
+BAND_REACH = 0.8  # its band holds this share of the runs that it goes on to sort rightly
+NEVER = 1e-12  # the least chance of being on either side of a border
 DECISIVE = 3  # the power of the left-out probabilities that stands for taking the likeliest element
 
 
@@ -33,8 +31,8 @@ class Crease(NamedTuple):
     models: tuple[Model, Model]
     direction: Array  # (m,), of length 1: in which the first model exceeds the second on its own side
 
-    def band(self, x: Array) -> Indices:
-        return np.flatnonzero(np.abs(self.border.faces(x).min(0)) <= self.width)
+    def in_band(self, x: Array) -> Mask:
+        return np.abs(self.border.faces(x).min(0)) <= self.width
 
     def __call__(self, x: Array) -> Mask:
         value = self.border.faces(x).min(0)
@@ -46,13 +44,11 @@ class Crease(NamedTuple):
     def probability(self, x: Array) -> Array:
         """The models' word counts within the band, and beyond it wherever it bears the border out."""
         chance = self.border.probability(x)
-        in_band = np.abs(self.border.faces(x).min(0)) <= self.width
+        in_band = self.in_band(x)
         rows = np.flatnonzero(in_band | (np.minimum(chance, 1 - chance) > NEVER))
         by_models = self.crossing(x[rows])
-        by_border = np.clip(chance[rows], DOUBT, 1 - DOUBT)
-        both = by_models * by_border
-        counts = in_band[rows] | ((by_models > 0.5) == (by_border > 0.5))
-        chance[rows[counts]] = (both / (both + (1 - by_models) * (1 - by_border)))[counts]
+        surer = (by_models - chance[rows]) * (chance[rows] - 0.5) > 0
+        chance[rows] = np.where(in_band[rows] | surer, by_models, chance[rows])
         return chance
 
     def crossing(self, x: Array) -> Array:
@@ -66,7 +62,7 @@ def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Model, Model
     """The crease, if the models' difference sorts the runs nearest to the border. It reaches as far as that lasts."""
     distance = np.abs(border.faces(x).min(0))
     order = np.argsort(distance)
-    nearest = order[: max(int(BAND_SHARE * len(x)), BAND_RUNS)]
+    nearest = order[:BAND_RUNS]
     if labels[nearest].all() or not labels[nearest].any():
         return None
     gaps = np.where(labels, 1, -1)[:, None] * by_chunks(lambda points: models[0](points) - models[1](points), x)
@@ -74,7 +70,7 @@ def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Model, Model
     right = np.logical_and.accumulate(gaps[order] @ direction > 0).sum()
     if right < len(nearest):
         return None
-    last = order[max(int(REACH * right), len(nearest)) - 1]
+    last = order[max(int(BAND_REACH * right), len(nearest)) - 1]
     return Crease(border, distance[last], models, direction / np.linalg.norm(direction))
 
 
@@ -85,7 +81,7 @@ class Gate(NamedTuple):
     borders: dict[tuple[int, int], Border | Crease]
 
     def predict(self, x: Array) -> Indices:
-        """The element that wins all its duels or, where none does, the likeliest."""
+        """The element that has the point on its side of all its borders or, where none does, the likeliest."""
         lost = np.zeros((self.n_elements, len(x)), bool)
         for (a, b), border in self.borders.items():
             wins = border(x)
@@ -99,20 +95,20 @@ class Gate(NamedTuple):
 
     def predict_proba(self, x: Array) -> Array:
         """The probability of each element, (n, E)."""
-        duels = {pair: border.probability(x) for pair, border in self.borders.items()}
-        return tournament(duels, len(x), self.n_elements)
+        chances = {pair: border.probability(x) for pair, border in self.borders.items()}
+        return couple(chances, len(x), self.n_elements)
 
 
-def tournament(duels: dict[tuple[int, int], Array], n: int, n_elements: int) -> Array:
-    """From the chance that a beats b at n points, the chance that each element wins all its duels, if one does."""
+def couple(chances: dict[tuple[int, int], Array], n: int, n_elements: int) -> Array:
+    """From the chance that each border (a, b) gives a point to a, the chance that all of an element's borders do."""
     odds = np.ones((n, n_elements))
-    for (a, b), chance in duels.items():
+    for (a, b), chance in chances.items():
         odds[:, a] *= chance + NEVER
         odds[:, b] *= 1 - chance + NEVER
     return odds / odds.sum(1, keepdims=True)
 
 
-def duel(partition: Partition, suits: Mask, a: int, b: int) -> tuple[Border | Crease, Array]:
+def fit_pair(partition: Partition, suits: Mask, a: int, b: int) -> tuple[Border | Crease, Array]:
     """The border between two elements, and the chance that each run, when it is left out, falls to the first."""
     x = partition.data.x
     rows = suits[:, a] != suits[:, b]
@@ -127,7 +123,7 @@ def duel(partition: Partition, suits: Mask, a: int, b: int) -> tuple[Border | Cr
     crease = as_crease(border, x[rows], labels, (partition.elements[a].model, partition.elements[b].model))
     if crease is None:
         return border, chance
-    band = crease.band(x)
+    band = crease.in_band(x)
     chance[band] = crease.crossing(x[band])
     return crease, chance
 
@@ -142,6 +138,6 @@ def fit_gate(partition: Partition) -> tuple[Gate, Array]:
     borders = {}
     left_out = {}
     for b, a in itertools.combinations(range(len(partition)), 2):
-        borders[a, b], left_out[a, b] = duel(partition, suits, a, b)
-    routing = tournament(left_out, *suits.shape) ** DECISIVE
+        borders[a, b], left_out[a, b] = fit_pair(partition, suits, a, b)
+    routing = couple(left_out, *suits.shape) ** DECISIVE
     return Gate(len(partition), borders), routing / routing.sum(1, keepdims=True)

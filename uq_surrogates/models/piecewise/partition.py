@@ -3,25 +3,29 @@
 A *stray* is a run that no element explains, such as an outlier or a run inside a thin front. It joins no fit.
 """
 
-import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy import spatial
 
 from meacd import Array, Indices, Mask
-from uq_surrogates.core.tables import chunks
-from uq_surrogates.models.piecewise.expansion import Expansion, expand, levels
+from uq_surrogates.core.tables import chunks, ranks
+from uq_surrogates.models.piecewise.expansion import Expansion, expand
 from uq_surrogates.models.piecewise.fronts import Model
 
 STRAY = -8.0  # the log-density of a stray: four standard deviations of the whole output
-PROBES = 16_384  # the most points between runs at which an element's variance is measured
-UNSEEN_SHARE = 0.1  # how much the variance between runs adds to an element's risk
 SPARE_VOTE = 0.05  # for an element that holds none of a run's neighbours
 ELEMENT_PRICE = 10  # in log-density: about what the terms of a border cost
 TYPICAL = 0.98  # the quantile at which errors are clipped, to leave out those at a border
-SMOOTH = 0.02  # a border is smooth where models foresee all but this share of the squared steps across it
-BORDER_DOUBT = 1.5e-5  # the share of the squared jumps below which a gain is lost in the doubt about their place
+BORDER_DOUBT = 3e-5  # the share of the squared jumps below which a gain is lost in the doubt about their place
+UNEVEN = 3  # the mean of squared errors over their median, which is 2.2 for normal noise
+SMOOTH_ERROR = 1e-3  # a polynomial with less error than this ...
+SMOOTH_SLACK = 0.3  # ... that leaves less than this share of the runs' freedom to noise needs no rival
+
+
+def some_rows(n: int, size: int, seed: int = 0) -> Indices:
+    """At most `size` of n rows, in order."""
+    return np.sort(np.random.default_rng(seed).permutation(n)[:size])
 
 
 def nearest_others(points: Array, among: Indices, k: int) -> Indices:
@@ -33,13 +37,13 @@ def nearest_others(points: Array, among: Indices, k: int) -> Indices:
 
 def neighborhoods(x: Array, among: Indices, k: int) -> Indices:
     """Each run's k nearest others among some rows, by rank, and scaled so that on a grid they lie all around."""
-    ranks = levels(x)
-    count = ranks.max(0) + 1
+    order = ranks(x)
+    count = order.max(0) + 1
     cells = 1.0
     for _ in count:  # solve for the cells per axis: as many in all as runs, but along none more than its levels
         free_axes = max((count > cells).sum(), 1)
         cells *= (len(among) / np.minimum(count, cells).prod()) ** (1 / free_axes)
-    return nearest_others(ranks * np.minimum(cells / count, 1), among, min(k, len(among) - 1))
+    return nearest_others(order * np.minimum(cells / count, 1), among, min(k, len(among) - 1))
 
 
 class Element(NamedTuple):
@@ -66,11 +70,6 @@ class Observations:
         self.active = active  # (d,): the inputs in which those neighbours are near
         self.fitted: dict[bytes, Element] = {}
 
-    @functools.cached_property
-    def steps(self) -> Array:
-        """The squared change in f from each run to each of its neighbours, (N, k)."""
-        return np.column_stack([((self.f[column] - self.f) ** 2).sum(1) for column in self.near.T])
-
     def element(self, rows: Mask, like: Model | None = None) -> Element:
         """The element whose polynomial is fitted to some rows. It starts from `like`, if that is a polynomial."""
         key = rows.tobytes()
@@ -79,6 +78,13 @@ class Observations:
             model = expand(self.x[rows], self.f[rows], self.degree, self.max_terms, start)
             self.fitted[key] = self.assess(model, rows)
         return self.fitted[key]
+
+    def whole(self, model: Model | None = None) -> "Partition":
+        """One element for all the runs. Its model may be given."""
+        rows = np.ones(len(self.x), bool)
+        if model:
+            self.fitted[rows.tobytes()] = self.assess(model, rows)
+        return Partition(self, [self.element(rows)], np.zeros(len(rows), np.intp))
 
     def assess(self, model: Model, rows: Mask) -> Element:
         """Try a model on every run: on its own rows by leaving each out, and on the others directly."""
@@ -95,12 +101,6 @@ class Observations:
         log_density = -(error / variance + np.log(variance)) / 2
         return Element(model, rows, error, np.maximum(log_density, STRAY))
 
-    def risk(self, element: Element, own: Mask) -> float:
-        """The summed error on some rows, plus a little of the variance between them, which on a grid no row shows."""
-        halfway = (self.x[own] + self.x[self.near[own, -1]]) / 2
-        variance = element.model.posterior(halfway[:: len(halfway) // PROBES + 1])[1]
-        return element.error[own].sum() + UNSEEN_SHARE * len(halfway) * variance.sum() / max(len(variance), 1)
-
 
 class Partition:
     """E elements, and a label for each of the N runs. Its tables are (N, E)."""
@@ -116,12 +116,6 @@ class Partition:
         self.log_prior = np.log((self.votes + SPARE_VOTE) / (data.near.shape[1] + SPARE_VOTE * len(elements)))
         self.error = self.errors[self.own]  # (N,): under each run's own element
 
-    @classmethod
-    def whole(cls, data: Observations) -> Self:
-        """One element for all the runs."""
-        N = len(data.x)
-        return cls(data, [data.element(np.ones(N, bool))], np.zeros(N, np.intp))
-
     def __len__(self) -> int:
         return len(self.elements)
 
@@ -134,33 +128,44 @@ class Partition:
         stray = self.log_density.max(1, keepdims=True) == STRAY
         return self.log_prior + np.where(stray, -np.log(self.errors + self.data.tol), self.log_density)
 
-    def risk(self) -> float:
-        """The mean of `Observations.risk` per run."""
-        return sum(map(self.data.risk, self.elements, self.own.T)) / len(self.labels)
+    def is_resolved(self) -> bool:
+        """Whether the error is within the tolerance, or is only that of too few runs of a smooth output.
+
+        A polynomial passes through the runs of a smooth output. What a jump or a kink leaves, it takes for noise.
+        """
+        error = self.error.mean()
+        slack = self.elements[0].model.slack.mean()
+        return error <= self.data.tol or (len(self) == 1 and error < SMOOTH_ERROR and slack < SMOOTH_SLACK)
 
     def typical_error(self) -> float:
         return np.minimum(self.error, np.quantile(self.error, TYPICAL)).mean()
 
-    def misses(self) -> Array:
-        """For each run and neighbour, the squared error of the neighbour's model at the run."""
-        return np.take_along_axis(self.errors, self.labels[self.data.near], 1)
+    def joints(self) -> list[list[int]]:
+        """The pairs of elements, first those whose models best predict the runs just across their border.
 
-    def jumps(self) -> Array:
-        """The part of each squared step in f that the neighbour's model does not foresee."""
-        return np.minimum(self.misses(), self.data.steps)
-
-    def along_borders(self, values: Array) -> Array:
-        """Sum a value for each run and neighbour over each pair of elements: a symmetric (E, E) table."""
-        E = len(self)
-        pair = self.labels[:, None] * E + self.labels[self.data.near]
-        table = np.bincount(pair.ravel(), values.ravel(), E * E).reshape(E, E) * (1 - np.eye(E))
-        return table + table.T
-
-    def smoothness(self) -> Array:
-        """(E, E): positive where two models mostly predict each other's runs far better than f steps between them."""
-        return self.along_borders(np.where(self.misses() < SMOOTH * self.data.steps, 1, -1))
+        If any touch, those that do not are left out.
+        """
+        contacts = self.own.T @ self.votes
+        misses = self.own.T @ (self.votes * np.log(self.errors + self.data.tol))
+        contacts += contacts.T
+        pairs = np.argwhere(np.tril(contacts, -1)).tolist() or np.argwhere(np.tri(len(self), k=-1)).tolist()
+        return sorted(pairs, key=lambda pair: (misses + misses.T)[*pair] / max(contacts[*pair], 1))
 
     def negligible_error(self) -> float:
         """The tolerance, or more where there are jumps: their place is never exactly known, which costs far more."""
-        jumps = self.jumps()
-        return self.data.tol + BORDER_DOUBT * self.along_borders(jumps).sum() / jumps.size
+        theirs = self.labels[self.data.near]
+        across = theirs != self.labels[:, None]
+        jumps = np.take_along_axis(self.errors, theirs, 1)[across]
+        return self.data.tol + (BORDER_DOUBT * across.mean() * np.median(jumps) if len(jumps) else 0)
+
+    def is_uneven(self, e: int) -> bool:
+        """Whether the errors of an element gather in a few runs, as those of noise would not."""
+        errors = self.error[self.own[:, e]]
+        return errors.mean() > UNEVEN * np.median(errors) + self.negligible_error()
+
+    def joined(self, group: list[int], element: Element) -> "Partition":
+        """The partition with one element, the last, in place of a group."""
+        others = [e for e in range(len(self)) if e not in group]
+        renumbered = np.full(len(self), len(others))
+        renumbered[others] = np.arange(len(others))
+        return Partition(self.data, [*(self.elements[e] for e in others), element], renumbered[self.labels])

@@ -11,7 +11,9 @@ from uq_surrogates.core.model import Belief, Regression
 from uq_surrogates.core.repeats import Table
 from uq_surrogates.core.tables import varies
 from uq_surrogates.models.outliers import GUILTY, LEAST_MISS, NEIGHBOURS, lie_together
-from uq_surrogates.models.piecewise.fit import Fit, assemble, refit
+from uq_surrogates.models.piecewise.expansion import Expansion
+from uq_surrogates.models.piecewise.fit import Fit, best_fit
+from uq_surrogates.models.piecewise.gate import fit_gate
 from uq_surrogates.models.piecewise.outputs import FEW, group_outputs, leading_components
 from uq_surrogates.models.piecewise.partition import STRAY, Partition
 from uq_surrogates.models.piecewise.search import Settings, find_elements, observe
@@ -21,26 +23,28 @@ QUIET = 0.003  # of an output's variance: outputs whose median squared error is 
 OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
 
 
-def best_fit(whole: Partition, found: Partition, settings: Settings) -> Fit:
-    """The finished model. Plain polynomial chaos, of one element at most, has no front either."""
+def fit_elements(whole: Partition, settings: Settings) -> tuple[Fit, Partition]:
+    """The finished model, and the partition that the search found. A fixed number of elements has no rivals."""
     least, most = settings.n_elements
-    return assemble(whole, found, least, fronts=most > 1)
+    found = whole if most == 1 else find_elements(whole, settings)
+    return Fit(found, *fit_gate(found)) if least > 1 or most == 1 else best_fit(whole, found), found
 
 
 def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) -> Fit:
     """One group on the shared partition or on one element; if it is an output `alone`, perhaps on its own partition."""
-    fit = refit(shared, whole)
+    fit = shared.refit(whole)
     if settings.n_elements[0] > 1:
         return fit
-    fit = min(fit, assemble(whole, whole, 1, fronts=False), key=lambda each: each.errors.mean())
-    if not alone or fit.errors.mean() <= settings.tol:
+    if whole.error.mean() < fit.error:
+        fit = Fit(whole, *fit_gate(whole))
+    if not alone or fit.error <= settings.tol:
         return fit
-    own = best_fit(whole, find_elements(whole, settings), settings)
-    return own if own.errors.mean() < OWN_GAIN * fit.errors.mean() else fit
+    own = fit_elements(whole, settings)[0]
+    return own if own.error < OWN_GAIN * fit.error else fit
 
 
 class Search:
-    """One polynomial for each group of outputs, one for their mix, and the partition that the mix shows.
+    """One polynomial for each group of outputs, one for their mix, and the partition and the fit of that mix.
 
     In the mix a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
     """
@@ -50,13 +54,13 @@ class Search:
         blocks = [self.outputs.f[:, group] for group in self.outputs.groups]
         self.sizes = np.array([np.linalg.norm(block.std(0)) or 1 for block in blocks])
         self.wholes = [observe(x, block / size, settings) for block, size in zip(blocks, self.sizes, strict=True)]
-        self.mixed = self.wholes[0]
+        mixed = self.wholes[0]
         if len(blocks) > 1:
             noises = [np.median(whole.error) for whole in self.wholes] * (self.sizes / self.sizes.max()) ** 2
             weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
             mix = leading_components(weighted, FEW)
-            self.mixed = observe(x, mix / np.linalg.norm(mix.std(0)), settings)
-        self.found = find_elements(self.mixed, settings)
+            mixed = observe(x, mix / np.linalg.norm(mix.std(0)), settings)
+        self.fit, self.found = fit_elements(mixed, settings)
 
 
 def lone_strays(found: Partition) -> Mask:
@@ -79,13 +83,14 @@ class Piecewise(Regression):
     def __init__(self, table: Table, units: Units, settings: Settings) -> None:
         x = units(table.X)
         search = Search(x, table.Y, settings)
-        kept = ~lone_strays(search.found)
+        plain = len(search.fit.models) == 1 and isinstance(search.fit.models[0], Expansion)  # the search saw only noise
+        kept = ~lone_strays(search.found) | plain
         if not kept.all():
             search = Search(x[kept], table.Y[kept], settings)
         self.units = units
         self.outputs = search.outputs
         self.sizes = search.sizes
-        self.shared = best_fit(search.mixed, search.found, settings)
+        self.shared = search.fit
         self.parts = [self.shared]
         if len(search.wholes) > 1:
             wholes = enumerate(search.wholes)
@@ -98,7 +103,7 @@ class Piecewise(Regression):
         self.labels[kept] = self.shared.labels
         self.labels[~kept] = self.shared.element(x[~kept])
         self.unfitted = ~kept  # the runs that joined no polynomial's fit
-        self.unfitted[kept] = self.shared.strays
+        self.unfitted[kept] = ~self.shared.rows.any(0)
         self.left_out = np.empty_like(table.Y)
         self.left_out[kept] = self._mixed([part.left_out for part in self.parts])
         self.left_out[~kept] = table.Y[~kept] - self.mean(table.X[~kept])
@@ -135,8 +140,7 @@ class Piecewise(Regression):
         weights = np.ones((1, len(x), 1))
         beliefs = []
         for part in self.parts:
-            own_weights, *normals = part.outlook(x)
-            belief = Belief(part(x), own_weights[:, :, None], *normals)
+            belief = part.belief(x)
             if part.gate is self.shared.gate:
                 weights = belief.weights
             beliefs.append(belief if part.gate is self.shared.gate else Belief.normal(belief.mean, belief.rms()))
@@ -151,8 +155,10 @@ class Piecewise(Regression):
         """Put a copy of the user's classifier, fitted to the runs X, in place of the shared gate."""
         classifier = copy.deepcopy(classifier)
         classifier.fit(self.units(X), self.labels)
-        self.parts = [part._replace(gate=classifier) if part.gate is self.shared.gate else part for part in self.parts]
-        self.shared = self.shared._replace(gate=classifier)
+        gate = self.shared.gate
+        for fit in self.shared, *self.parts:
+            if fit.gate is gate:
+                fit.gate = classifier
 
     def __repr__(self) -> str:
         return f"MEACD with {len(self.degrees)} elements of degrees {self.degrees}"

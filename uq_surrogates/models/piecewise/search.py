@@ -15,7 +15,7 @@ from scipy.cluster import hierarchy
 from meacd import Array, Indices, Range, gradients, partitions, ward
 from uq_surrogates.models.piecewise.expansion import expand
 from uq_surrogates.models.piecewise.outputs import leading_components
-from uq_surrogates.models.piecewise.partition import STRAY, Observations, Partition, nearest_others, neighborhoods
+from uq_surrogates.models.piecewise.partition import STRAY, Observations, Partition, nearest_others, neighborhoods, some_rows
 
 logger = logging.getLogger("meacd")
 
@@ -28,14 +28,9 @@ COMPONENTS = 3  # of many outputs, the principal components that are clustered
 FIRST_PIECES = 8  # of the first cut, so that most pieces lie on one side of every jump
 RUNS_PER_SLOPE = 6  # a piece has this many runs, on average, for each term of a plane
 MIN_RUNS = 3  # of an element
-MIN_SHARE = 0.15  # of the error, for an element to be worth splitting
 MIN_GAIN = 0.9  # a split must cut the error to this share
-PATIENCE = 2  # elements in a row that no cut improves
-ROUNDS_TO_MERGE = 3  # of moving runs after a cut, until its pieces are pure enough to merge ...
-ROUNDS_TO_SETTLE = 5  # ... and after that. A round that moves none costs nothing
-WORST = 0.1  # of an element's largest error: if the few runs above this hold ...
-CONCENTRATED = 0.7  # ... this share of all its error, they may be an element
-HARMLESS = 0.02  # the share by which a merger may raise the typical error
+MOVES = 3  # rounds of moving runs, before each attempt to merge
+WORST = 0.1  # of an element's largest error: the few runs above this may be an element
 STEEP = 0.8  # the quantile at which slopes are clipped: those taken across a jump are huge
 ROUNDING = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
 
@@ -89,10 +84,10 @@ def carve(partition: Partition, e: int, pieces: list[Indices]) -> Partition:
     return Partition(data, elements, labels)
 
 
-def move_points(partition: Partition, rounds: int) -> Partition:
+def move_points(partition: Partition) -> Partition:
     """Give each run to its likeliest element and refit. An element that is left with too few is dropped."""
     data = partition.data
-    for _ in range(rounds):
+    for _ in range(MOVES):
         odds = partition.odds()
         chosen = odds.argmax(1) == np.arange(len(partition))[:, None]
         rows = chosen & (partition.log_density > STRAY).T
@@ -105,21 +100,12 @@ def move_points(partition: Partition, rounds: int) -> Partition:
 
 def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
     """Each way to join two elements that touch, smoothest joint first, and whether it predicts as well as they do."""
-    data = partition.data
-    labels = partition.labels
-    jumps = partition.jumps()
-    contacts = partition.along_borders(np.ones_like(jumps))
-    mean_jump = partition.along_borders(jumps) / np.maximum(contacts, 1)
-    pairs = np.argwhere(np.tril(contacts if contacts.any() else contacts + 1, -1)).tolist()
-    allowance = len(labels) * (partition.negligible_error() + HARMLESS * partition.typical_error())
-    for a, b in sorted(pairs, key=lambda pair: mean_jump[*pair]):
-        elements = partition.elements.copy()
-        larger = max(elements[a], elements[b], key=lambda element: element.rows.sum())
-        elements[b] = data.element(elements[a].rows | elements[b].rows, larger.model)
-        del elements[a]  # a > b
-        merged = Partition(data, elements, np.where(labels == a, b, labels - (labels > a)))
-        harm = (merged.error - partition.error)[elements[b].rows].sum()
-        yield merged, harm < allowance or merged.score() > partition.score()
+    for pair in partition.joints():
+        smaller, larger = sorted((partition.elements[e] for e in pair), key=lambda element: element.rows.sum())
+        rows = smaller.rows | larger.rows
+        merged = partition.joined(pair, partition.data.element(rows, larger.model))
+        harm = merged.error.mean() - partition.error.mean()
+        yield merged, harm < partition.negligible_error() or merged.score() > partition.score()
 
 
 def merge_elements(partition: Partition, most: int) -> Partition:
@@ -141,18 +127,18 @@ def cuts(partition: Partition, e: int, f: Array, slopes: Array) -> Iterator[Part
     pieces = int(np.clip(planes / RUNS_PER_SLOPE, 2, FIRST_PIECES)) if len(partition) == 1 else 2
     yield split(partition, e, pieces, f, slopes)
     yield split(partition, e, 2, 0 * f, slopes)  # at a kink, the values only mislead
-    if planes > RUNS_PER_SLOPE:
-        yield split(partition, e, 2 if pieces > 2 else 4, f, slopes)
     error = partition.error * partition.own[:, e]
     worst = np.flatnonzero(error > WORST * error.max())
-    if len(worst) >= MIN_RUNS and error[worst].sum() > CONCENTRATED * error.sum() and len(worst) < planes:
+    if len(worst) >= MIN_RUNS and partition.is_uneven(e) and len(worst) < planes:
         yield carve(partition, e, [worst])  # a small element, which may not even show in the active inputs
 
 
 def improve(partition: Partition, e: int, f: Array, slopes: Array, most: int) -> Partition | None:
     """The first cut of element e that predicts better once its pieces have settled."""
     for cut in cuts(partition, e, f, slopes):
-        trial = move_points(merge_elements(move_points(cut, ROUNDS_TO_MERGE), most), ROUNDS_TO_SETTLE)
+        trial = cut
+        for _ in range(2):  # runs move more freely once the pieces have merged
+            trial = merge_elements(move_points(trial), most)
         logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
         if trial.score() > partition.score() and trial.error.mean() < MIN_GAIN * partition.error.mean():
             return trial
@@ -162,22 +148,14 @@ def improve(partition: Partition, e: int, f: Array, slopes: Array, most: int) ->
 def search_partition(data: Observations, settings: Settings) -> Partition:
     """Split the element with the most error, while that pays."""
     least, most = settings.n_elements
-    best = Partition.whole(data)
+    best = data.whole()
     f, slopes = features(data, settings.n_neighbors)
-    failed: list[int] = []
-    while len(failed) < PATIENCE and best.error.mean() > best.negligible_error():
-        share = best.error @ best.own / best.error.sum()
-        share[best.own.sum(0) < 2 * MIN_RUNS] = 0
-        share[failed] = 0
-        e = int(share.argmax())
-        if share[e] < MIN_SHARE:
-            break
-        better = improve(best, e, f, slopes, most)
+    while best.error.mean() > best.negligible_error():
+        errors = best.error @ best.own * (best.own.sum(0) >= 2 * MIN_RUNS)
+        better = improve(best, int(errors.argmax()), f, slopes, most) if errors.any() else None
         if better is None:
-            failed.append(e)
-        else:
-            best = better
-            failed = []
+            break
+        best = better
     while len(best) < least:
         best = split(best, int(best.own.sum(0).argmax()), 2, f, slopes)
     return best
@@ -206,32 +184,26 @@ def polish(partition: Partition) -> Partition:
     for element, own in zip(partition.elements, partition.own.T, strict=True):
         explained = own & (element.log_density > STRAY)
         choices = [data.element(rows, element.model) for rows in (explained, own) if rows.any()]
-        risks = [data.risk(choice, own) for choice in choices]
+        risks = [choice.error[own].sum() for choice in choices]
         elements.append(choices[np.argmin(risks)])
     return Partition(data, elements, partition.labels)
 
 
-def searched_rows(N: int, seed: int) -> Indices:
-    return np.sort(np.random.default_rng(seed).permutation(N)[:SEARCH_RUNS])
-
-
 def observe(x: Array, f: Array, settings: Settings) -> Partition:
     """One polynomial for all the runs. It says which inputs matter, and only in those are neighbours sought."""
-    N = len(x)
     model = expand(x, f, settings.degree[1], MAX_TERMS)
     active = model.active
-    near = neighborhoods(x[:, active], searched_rows(N, settings.seed), settings.n_connect or 2 * active.sum() + 4)
-    data = Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS, active)
-    return Partition(data, [data.assess(model, np.ones(N, bool))], np.zeros(N, np.intp))
+    rows = some_rows(len(x), SEARCH_RUNS, settings.seed)
+    near = neighborhoods(x[:, active], rows, settings.n_connect or 2 * active.sum() + 4)
+    return Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS, active).whole(model)
 
 
 def find_elements(whole: Partition, settings: Settings) -> Partition:
     """The best partition that the search finds, which may be the one polynomial that it starts from."""
     data = whole.data
-    least, most = settings.n_elements
-    if least == 1 and (most == 1 or whole.error.mean() <= settings.tol):
+    if settings.n_elements[0] == 1 and whole.is_resolved():
         return whole
-    rows = searched_rows(len(data.x), settings.seed)
+    rows = some_rows(len(data.x), SEARCH_RUNS, settings.seed)
     found = search_rows(data, rows, settings)
     if len(rows) < len(data.x):
         misfits = np.argsort(found.errors.min(1))[-MISFITS:]

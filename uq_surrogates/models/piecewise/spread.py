@@ -1,8 +1,8 @@
 """How far the truth may lie from a model's mean, beyond what the model itself admits.
 
 A regression's own variance assumes that its terms are the right ones and that its misfit is alike everywhere. Three
-things that it cannot see are added here: a misfit that gathers in one place, whatever
-lies far from all the runs, and a front that is still rising where they end.
+things that it cannot see are added here: a misfit that gathers in one place, whatever lies far from all the runs, and
+a front that is still rising where they end.
 """
 
 import numpy as np
@@ -11,9 +11,9 @@ from scipy.spatial import KDTree
 from meacd import Array
 from uq_surrogates.models.piecewise.fronts import Front, Model
 
-NEIGHBOURS = 4  # whose left-out errors stand for the misfit at a point
+MISFIT_RUNS = 4  # the nearest, whose left-out errors stand for the misfit at a point
 SLOPPY = 1  # neighbours may be found within 1 + SLOPPY times the true distance: much faster in many inputs
-REACH = 1.5  # times the widest gap from a run to the next: no new point like the runs lies further from them
+DISTANT = 1.5  # times the widest gap from a run to the next: no new point like the runs lies further from them
 MAX_VARIANCE = 4  # of f, whose own is 1: beyond this a model only says that it does not know
 STILL_TO_COME = 2  # times what a front has already risen past the runs' values: the most that it may yet rise
 NOISE_SCATTER = 2  # times its variance, which noise alone gives a few runs by chance
@@ -26,11 +26,11 @@ class Spread:
         self.bounds = (f.min(0), f.max(0))
         self.tree = KDTree(x)
         self.errors = np.minimum(errors, MAX_VARIANCE)
-        self.reach = REACH * self.tree.query(x, [2], eps=SLOPPY)[0].max()
+        self.reach = DISTANT * self.tree.query(x, [2], eps=SLOPPY)[0].max()
 
     def near(self, x: Array) -> tuple[Array, Array]:
         """The misfit at the runs around each point, and the variance that its distance from them adds."""
-        distance, nearest = self.tree.query(x, range(1, min(NEIGHBOURS, self.tree.n) + 1), eps=SLOPPY)
+        distance, nearest = self.tree.query(x, range(1, min(MISFIT_RUNS, self.tree.n) + 1), eps=SLOPPY)
         beyond = np.maximum(distance[:, 0] - self.reach, 0)
         return self.errors[nearest].mean(1), beyond**2  # as if f could drift by one standard deviation per box
 
