@@ -24,10 +24,10 @@ from problems import IRREGULAR, NETWORKS, Array, Function, Network
 from scipy import special, stats
 from threadpoolctl import threadpool_limits
 
-import uq_surrogates
-from meacd import MEACD, sample
-from nested_gp import GP, NestedGP
+import nested_gp
+from meacd import MEACD
 from tbcf import TBCF
+from uq_surrogates import Surrogate, sample
 
 N_TEST = 4000
 N_COVERED = 500  # of these, the points at which the intervals are tried
@@ -268,17 +268,16 @@ def fit_network(problem: tuple[Network, int], seed: int) -> Fitted:
     network, n = problem
     X = network.design(N_COVERED, 999)
     y = network.output(X)
-    return NestedGP(*network).fit(network.design(n, seed)), X, y, y
+    return nested_gp.NestedGP(*network).fit(network.design(n, seed)), X, y, y
 
 
 ESTIMATORS: dict[str, tuple[Callable[[Any, int], Fitted], str]] = {
+    "Surrogate": (on_table(Surrogate), "smooth irregular noisy tables"),
     "MEACD": (on_table(MEACD), "smooth irregular dense noisy tables"),
-    "GP": (on_table(GP), "smooth irregular noisy tables"),
+    "GP": (on_table(nested_gp.GP), "smooth irregular noisy tables"),
     "TBCF": (fit_tbcf, "smooth"),
     "NestedGP": (fit_network, "networks"),
 }
-if hasattr(uq_surrogates, "Surrogate"):
-    ESTIMATORS["Surrogate"] = (on_table(uq_surrogates.Surrogate), "smooth irregular noisy tables")
 
 
 # The scores
@@ -302,8 +301,6 @@ def score(trial: Trial) -> Score:
     model, X, y, runs = ESTIMATORS[trial.estimator][0](FAMILIES[trial.family][trial.problem], trial.seed)
     seconds = time.process_time() - start
     error = np.sqrt(np.mean(np.mean((model.predict(X) - y) ** 2, axis=0) / y.var(axis=0)))
-    if not hasattr(model, "posterior"):
-        return Score(error + EXACT, np.nan, seconds)
     mean, std = model.posterior(X[:N_COVERED])
     covered = np.abs(mean - runs[:N_COVERED]) <= 1.96 * std + 1e-9 * y.std(axis=0)
     return Score(error + EXACT, covered.mean(), seconds)

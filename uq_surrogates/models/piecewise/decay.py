@@ -28,6 +28,7 @@ STOP = {"gtol": 1, "ftol": 2e-5}  # a change of 1 in a deviance is within its ow
 
 pairs = functools.cache(np.triu_indices)  # the (i, j) of the weights w
 
+
 def traits(k: Indices) -> Array:
     """What the decay weighs in each of the terms k (M, d): log λ = traits(k) @ decay."""
     used = k > 0

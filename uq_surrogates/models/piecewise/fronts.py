@@ -190,10 +190,10 @@ class Front(NamedTuple):
         own_scale = np.where(linear, size.max(), OWN_SCALE * size)
         scale = np.zeros(len(terms))
         np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
-        w = np.bincount(which[: kept.sum()], w[kept], len(terms))
-        order = np.lexsort([-scale, w == 0])
+        start = np.bincount(which[: kept.sum()], w[kept], len(terms))
+        order = np.lexsort([-scale, start == 0])
         chosen = order[(terms[order] <= most).all(1)][:PHASE_TERMS]
-        return Phase(basis._replace(k=terms[chosen]), w[chosen], scale[chosen])
+        return Phase(basis._replace(k=terms[chosen]), start[chosen], scale[chosen])
 
     def with_full_doubt(self, x: Array, most: Indices) -> Self:
         """The same front through its runs x, with the doubt about its phase that the fit itself hides.

@@ -15,7 +15,14 @@ from scipy.cluster import hierarchy
 from meacd import Array, Indices, Range, gradients, partitions, ward
 from uq_surrogates.models.piecewise.expansion import expand
 from uq_surrogates.models.piecewise.outputs import leading_components
-from uq_surrogates.models.piecewise.partition import STRAY, Observations, Partition, nearest_others, neighborhoods, some_rows
+from uq_surrogates.models.piecewise.partition import (
+    STRAY,
+    Observations,
+    Partition,
+    nearest_others,
+    neighborhoods,
+    some_rows,
+)
 
 logger = logging.getLogger("meacd")
 
