@@ -11,6 +11,7 @@ from uq_surrogates.core.tables import TINY, Array, Mask
 Fitter = Callable[[Table], Regression]
 
 DECADES = 30  # an output of one sign whose sizes differ by this factor is tried through its logarithm too
+SMALL_ERROR = 1e-3  # unless nine in ten runs are already predicted within this share of their own size
 MOST_LOG_ERROR = 1.5  # a larger one only says that the size is not known
 MOST_LOG_RISE = 50  # a prediction's logarithm passes the largest run's by at most this, and at most the runs' range
 
@@ -81,7 +82,8 @@ class Logarithmic(Regression):
 def in_best_scale(fit: Fitter, table: Table) -> Regression:
     """Each output as it is or through its logarithm, whichever predicts the left-out runs better."""
     plain = fit(table)
-    columns = over_decades(table.runs)
+    relative = np.abs(plain.left_out) / (np.abs(table.Y) + TINY)
+    columns = over_decades(table.runs) & (np.quantile(relative, 0.9, axis=0) > SMALL_ERROR)
     if not columns.any():
         return plain
     logarithmic = Logarithmic(fit, table, columns)

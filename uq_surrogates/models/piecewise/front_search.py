@@ -86,10 +86,9 @@ def find_front(data: Observations, rows: Mask, rival: float, phase: Phase | None
 
 def groups(partition: Partition) -> Iterator[list[int]]:
     """Each front, and the worst element unless it is only noisy: with each of its neighbours, and then alone."""
-    worst = int((partition.error @ partition.own).argmax())
     seeds = [e for e, element in enumerate(partition.elements) if isinstance(element.model, Front)]
-    if partition.is_uneven(worst):
-        seeds.append(worst)
+    if partition.is_uneven():
+        seeds.append(int((partition.error @ partition.own).argmax()))
     for e in seeds:
         yield from ([e, sum(pair) - e] for pair in partition.joints() if e in pair)
         yield [e]

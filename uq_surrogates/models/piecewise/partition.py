@@ -158,10 +158,9 @@ class Partition:
         jumps = np.take_along_axis(self.errors, theirs, 1)[across]
         return self.data.tol + (BORDER_DOUBT * across.mean() * np.median(jumps) if len(jumps) else 0)
 
-    def is_uneven(self, e: int) -> bool:
-        """Whether the errors of an element gather in a few runs, as those of noise would not."""
-        errors = self.error[self.own[:, e]]
-        return errors.mean() > UNEVEN * np.median(errors) + self.negligible_error()
+    def is_uneven(self) -> bool:
+        """Whether the errors gather in a few runs, as those of noise would not."""
+        return self.error.mean() > UNEVEN * np.median(self.error) + self.data.tol
 
     def joined(self, group: list[int], element: Element) -> "Partition":
         """The partition with one element, the last, in place of a group."""

@@ -136,7 +136,7 @@ def cuts(partition: Partition, e: int, f: Array, slopes: Array) -> Iterator[Part
     yield split(partition, e, 2, 0 * f, slopes)  # at a kink, the values only mislead
     error = partition.error * partition.own[:, e]
     worst = np.flatnonzero(error > WORST * error.max())
-    if len(worst) >= MIN_RUNS and partition.is_uneven(e) and len(worst) < planes:
+    if len(worst) >= MIN_RUNS and partition.is_uneven() and len(worst) < planes:
         yield carve(partition, e, [worst])  # a small element, which may not even show in the active inputs
 
 
