@@ -10,7 +10,7 @@ from scipy.spatial.distance import pdist
 from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, fresh_model, points, without_functions
 
 from nested_gp import Code, NestedGP, minimax
-from uq_surrogates.models.network import goals
+from uq_surrogates.design import goals
 
 
 def test_the_start_is_a_latin_hypercube_with_small_gaps():
@@ -81,7 +81,7 @@ def test_a_smeared_shock_is_never_passed_to_a_code():
 
 def test_the_weighted_cloud_integrates_without_bias():
     model = fresh_model()
-    goal = goals.accuracy_goal(model._fitted(), np.random.default_rng(0))
+    goal = goals.accuracy_goal(model._surface(), np.random.default_rng(0))
     assert_allclose(np.average((goal.X - 0.5) ** 2, axis=0, weights=goal.weights), 1 / 12, rtol=0.03)
 
 

@@ -69,12 +69,12 @@ def risks(regression: Regression, table: Table, inputs: Inputs, seed: int) -> Ar
     return np.log(np.maximum([expected, left_out], RESOLVED**2)).mean(axis=0) / 2
 
 
-def fit_either(table: Table, inputs: Inputs, seed: int) -> Regression:
-    """Kriging and the piecewise polynomial, as far as each takes the table, and the better for each output."""
+def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None = None) -> Regression:
+    """Kriging, unless it is given, and the piecewise polynomial, as far as each takes the table. The better is kept."""
     n, d = table.X.shape
     if n > MAX_RUNS:
         return fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
-    smooth = Kriging(table, seed)
+    smooth = smooth or Kriging(table, seed)
     smooth_risks = risks(smooth, table, inputs, seed)
     if d > MEACD.MAX_INPUTS or smooth_risks.max() <= np.log(1.01 * RESOLVED):
         return smooth

@@ -122,7 +122,7 @@ class Emulator(Model):
         return [KDTree(self.locate(self.table.X)[rows]) for rows in (~self.outliers, self.outliers)]
 
     @functools.cached_property
-    def _mixing(self) -> Array:
+    def mixing(self) -> Array:
         """How much of each of q independent errors an output has, (m, q), as its left-out errors show."""
         misses = self.left_out[~self.outliers]
         misses = misses / (np.abs(misses).mean(axis=0) + TINY)
@@ -133,7 +133,7 @@ class Emulator(Model):
         return mixing / np.linalg.norm(mixing, axis=1, keepdims=True)
 
     def errors(self, X: Array) -> Array:
-        return self.belief(X).rms()[:, :, None] * self._mixing
+        return self.belief(X).rms()[:, :, None] * self.mixing
 
     @functools.cached_property
     def atoms(self) -> Atoms:

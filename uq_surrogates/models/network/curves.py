@@ -5,16 +5,13 @@ run on differ most. A code that returns a very wide one is emulated on a *skelet
 follow in every run.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from uq_surrogates.core.runs import Shape
+from uq_surrogates.core.model import MAX_VECTOR
 from uq_surrogates.core.tables import Array, Indices, varies
-from uq_surrogates.models.kriging.emulator import MAX_VECTOR, own_size
-from uq_surrogates.models.network.logbook import split
 
 MAX_SCORES = 8  # more lengths to learn than this cost more than the detail is worth
 LEAST_SCORE = 1e-3  # of the first score's size: the effect of smaller ones passes for noise
@@ -29,12 +26,15 @@ class Affine(NamedTuple):
     offset: Array
     matrix: Array
 
-    @classmethod
-    def identity(cls, d: int) -> "Affine":
-        return cls(np.zeros(d), np.eye(d))
-
     def __call__(self, X: Array) -> Array:
         return self.offset + X @ self.matrix
+
+    def linear(self, changes: Array) -> Array:
+        """What it makes of k changes to each point, (n, d, k)."""
+        return self.matrix.T @ changes
+
+    def then(self, last: "Affine | None") -> "Affine":
+        return Affine(last(self.offset), self.matrix @ last.matrix) if last else self
 
 
 def ranges(table: Array) -> Array:
@@ -42,8 +42,10 @@ def ranges(table: Array) -> Array:
     return np.where(varies(table), np.ptp(table, axis=0), np.inf)
 
 
-def scores(curves: Array, own_units: bool) -> Affine:
-    """The map to the principal components. The columns count in one unit, or each in its own range."""
+def scores(curves: Array, own_units: bool) -> Affine | None:
+    """The map to the principal components, if these are curves. The columns count in one unit, or each in its range."""
+    if curves.shape[1] <= MAX_VECTOR:
+        return None
     centre = curves.mean(axis=0)
     units = ranges(curves) if own_units else np.where(varies(curves), 1.0, np.inf)
     _, sizes, axes = np.linalg.svd((curves - centre) / units, full_matrices=False)
@@ -62,36 +64,3 @@ def skeleton(Y: Array) -> tuple[Indices, Affine]:
     columns = np.union1d(pivots[:rank], np.linspace(0, Y.shape[1] - 1, EVEN_COLUMNS, dtype=int))
     matrix = np.linalg.lstsq(scaled[:, columns], Y - centre, rcond=RANK_TOLERANCE)[0] / units[columns, None]
     return columns, Affine(centre - centre[columns] @ matrix, matrix)
-
-
-class View(NamedTuple):
-    """What an emulator sees of a code's arguments: a map for each, and the unit of every feature that they give."""
-
-    maps: Sequence[Affine]
-    units: Array
-    own_units: bool
-
-    @classmethod
-    def of(cls, X: Array, shapes: Sequence[Shape], own_units: bool) -> "View":
-        """From the arguments of the runs, side by side, and their shapes."""
-        maps = []
-        units = []
-        for argument in split(X, shapes):
-            argument = argument.reshape(len(X), -1)
-            is_curve = argument.shape[1] > MAX_VECTOR
-            maps.append(scores(argument, own_units) if is_curve else Affine.identity(argument.shape[1]))
-            features = maps[-1](argument)
-            unit = np.where(varies(features), np.ptp(features, axis=0), own_size(features))
-            units.append(np.full_like(unit, unit.max()) if is_curve else unit)  # minor scores stay minor
-        return cls(maps, np.concatenate(units), own_units)
-
-    def after(self, lifts: Sequence[Affine | None]) -> "View":
-        """The same features, from arguments of which some come as skeletons, with these maps to the whole curves."""
-        pairs = zip(lifts, self.maps, strict=True)
-        maps = [Affine(last(lift.offset), lift.matrix @ last.matrix) if lift else last for lift, last in pairs]
-        return self._replace(maps=maps)
-
-    def joined(self) -> Affine:
-        """One map for all the arguments side by side."""
-        offsets, matrices = zip(*self.maps, strict=True)
-        return Affine(np.concatenate(offsets), linalg.block_diag(*matrices))

@@ -1,78 +1,79 @@
-"""The next runs: the three designs of nested_gp.py, fed from a fitted network and a goal."""
+"""The first design, and the next runs: the three designs of nested_gp.py, for any goal."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
+from scipy.spatial import KDTree
 
-from nested_gp import (
-    FLOOR,
-    SAME_POINT,
-    Candidates,
-    Covariance,
-    Pick,
-    Values,
-    VarianceReduction,
-    arguments,
-    best_i_optimal,
-    by_name,
-    chained_i_optimal,
-    clustering,
-    linearise,
-)
-from uq_surrogates.answers.next_runs import EXPLORE_EVERY
-from uq_surrogates.core.tables import Array, chunks
-from uq_surrogates.models.kriging.emulator import MAX_RUNS, MAX_VECTOR
+from nested_gp import Pick, Values, clustering
+from uq_surrogates.core.inputs import quasi_uniform
+from uq_surrogates.core.surface import Surface
+from uq_surrogates.core.tables import TINY, Array, chunks, finite_rows
+from uq_surrogates.design.goals import Question, accuracy_goal
+from uq_surrogates.design.loop import N_CANDIDATES, N_EXPLORING, Site, picks, thin
+from uq_surrogates.models.kriging.regression import MAX_RUNS
+from uq_surrogates.models.network.curves import ranges
 from uq_surrogates.models.network.fitted import Fitted
-from uq_surrogates.models.network.goals import N_CANDIDATES, Goal
-from uq_surrogates.models.network.nodes import Emulated
-from uq_surrogates.models.network.wiring import final_codes
 
 STRATEGIES = ("best", "chained", "clustering")
-BLURRED = 0.02  # a predicted curve that is unsure by this share of its widest range may be unlike any true one
+LLOYD_STEPS = 12  # of the first design, after which it seldom improves
+POINTS_PER_CELL = 8  # at least, in the cloud that stands for the cube in those steps
+GROWTH = 0.25  # the share by which a code's runs may grow between refits: more often gains nothing,
+AIMED_GROWTH = 0.1  # unless each run moves the place where the next is needed, as near a threshold or a jump
 
 
-def true_to_life(node: Emulated, X: Array) -> Array:
-    """A node's mean, with the nearest recorded curve in place of each blurred one.
+def space_filling(n: int, d: int, rng: np.random.Generator) -> Array:
+    """A Latin hypercube in [0, 1]^d with a small minimax criterion.
 
-    A smeared shock is no curve that the next code will ever meet, and a run on it would teach its emulator nonsense.
+    Points move to the centres of their cells, as in k-means, and then back to the n levels of each input. The best
+    design on the way is kept.
     """
-    mean = node.mean(X)
-    if mean.shape[1] > MAX_VECTOR:
-        recorded = node.Y[:, node.columns]
-        std = np.linalg.norm(node.narrowed(result=True).errors(X), axis=2)
-        blurred = std.mean(axis=1) > BLURRED * np.ptp(recorded, axis=0).max()
-        mean[blurred] = node.Y[cdist(mean[blurred][:, node.columns], recorded).argmin(axis=1)]
-    return mean
+    cloud = quasi_uniform(2 ** int(np.log2(max(POINTS_PER_CELL * n, 2 * N_CANDIDATES))), d, rng)
+    levels = (np.arange(n)[:, None] + rng.uniform(0.25, 0.75, (n, d))) / n  # uneven, or symmetric codes would repeat
+    centres = cloud[:n]
+    tried = []
+    for _ in range(LLOYD_STEPS):
+        design = np.take_along_axis(levels, centres.argsort(axis=0).argsort(axis=0), axis=0)
+        distances, cells = KDTree(design).query(cloud)
+        tried.append((distances.max(), design))
+        centres = design.copy()
+        np.add.at(centres, cells, cloud)
+        centres /= 1 + np.bincount(cells, minlength=n)[:, None]
+    return min(tried, key=lambda pair: pair[0])[1]
 
 
 class Plan:
-    """The next runs by one strategy. `picks` and `batch` give rows of goal.X, and `arguments` says what to run."""
+    """The next runs of a network's codes, for a question about a surface, which needs those codes or only some.
 
-    def __init__(self, fitted: Fitted, goal: Goal, strategy: str) -> None:
+    `picks` and `batch` give rows of the cloud, and `arguments` says what to run.
+    """
+
+    def __init__(
+        self, question: Question, surface: Surface, network: Fitted, strategy: str, rng: np.random.Generator
+    ) -> None:
         if strategy not in STRATEGIES:
             raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
-        self.fitted = fitted
+        self.network = network
         self.strategy = strategy
-        targets = [*goal.worth, *(final_codes(fitted.wiring) if strategy == "chained" else [])]
-        self.network = fitted.network(targets)
-        self.whole = fitted.network(targets, whole=True)
-        self.costly = {name: fitted.emulated[name] for name in self.network.wiring if name in fitted.emulated}
+        self.growth = GROWTH if question.aim is accuracy_goal and not network.has_borders else AIMED_GROWTH
 
-        failing = [fitted.failing(code, goal.X) for code in targets]
-        useless = np.any(failing, axis=0) if strategy == "chained" else np.all(failing, axis=0)
-        if strategy == "clustering":  # it would take nothing but scouts
-            useless |= goal.weights == 0
-        self.goal = goal._replace(X=goal.X[~useless], weights=goal.weights[~useless])
+        model: Any = surface.model
+        goal = question.goal(surface, rng)
+        known = ~model.failing(goal.X)  # no run can lower the error elsewhere
+        self.cloud = thin(goal._replace(cost=lambda rows, belief: goal.cost(rows, belief) * known[rows]), surface, rng)
+        variances = model.variances(self.cloud.X)
+        shares = np.einsum("nm,nmc->cn", self.cloud.costs, variances / variances.sum(axis=2, keepdims=True))
+        self.shares = dict(zip(model.costly, shares, strict=True))  # of the cost at each point, by code
 
     def batch(self, costs: Mapping[str, float], spent: float, budget: float) -> Iterator[Pick]:
         """The first picks, until the budget is used or the goal needs a refit."""
-        counts = {name: len(np.unique(node.X, axis=0)) for name, node in self.costly.items()}
+        counts = {name: len(node.emulator.table.X) for name, node in self.network.costly.items()}
         costs = {name: costs[name] for name, count in counts.items() if count < MAX_RUNS}
         if self.strategy != "best" and sum(costs.values()) > budget:
             return
-        most = {name: min(self.goal.growth * count, MAX_RUNS - count) for name, count in counts.items()}
+        most = {name: min(self.growth * count, MAX_RUNS - count) for name, count in counts.items()}
         planned = Counter[str]()
         for pick in self.picks({name: cost for name, cost in costs.items() if cost <= budget}, spent):
             budget -= sum(costs[name] for name in pick)
@@ -85,86 +86,41 @@ class Plan:
 
     def picks(self, costs: Mapping[str, float], spent: float) -> Iterator[Pick]:
         """The runs, best first, of the codes that are named in `costs`, after runs that have cost `spent`."""
-        nodes = {name: node for name, node in self.costly.items() if name in costs}
-        if not nodes or len(self.goal.X) == 0:
-            return iter([])
-        features = self._features()
-        candidates = {}
-        for name, node in nodes.items():
-            units = node.view.units
-            candidates[name] = Candidates(features[name][:N_CANDIDATES] / units, node.features(node.X) / units)
-            candidates[name].gaps[self.fitted.failing(name, self.goal.X[:N_CANDIDATES])] = 0  # as if they had run
-        if self.strategy == "clustering":
-            return clustering(candidates)
-
-        shares = self._shares()
-        reductions = {}
-        for name, node in nodes.items():
-            terms = node.emulator.covariances(features[name], features[name][:N_CANDIDATES])
-            reductions[name] = VarianceReduction(list(map(Covariance._make, terms)), shares[name], candidates[name])
-        return self._with_scouts(reductions, costs, spent)
+        parts = [{name: node.read(values) for name, node in self.network.costly.items()} for values in self._values()]
+        names = [name for name in self.network.costly if name in costs]
+        sites = {name: self._site(name, np.concatenate([part[name] for part in parts])) for name in names}
+        if self.strategy != "clustering":
+            return picks(sites, costs, spent, self.cloud.explore, self.strategy == "chained") if sites else iter([])
+        for site in sites.values():
+            site.candidates.gaps = site.gaps * (np.arange(len(site.gaps)) >= N_EXPLORING)
+        return clustering({name: site.candidates for name, site in sites.items()})
 
     def arguments(self, batch: list[Pick]) -> dict[str, Array]:
         """Each picked code's arguments, side by side."""
-        picked = {}
-        for name in self.costly:
-            rows = [pick[name] for pick in batch if name in pick]
-            if rows:
-                picked[name] = arguments(self._values(self.goal.X[rows]), self.network.wiring[name])
-        return picked
+        nodes = self.network.nodes
+        picked: dict[str, list[Array]] = {}
+        for rows, values in zip(self._chunks(), self._values(), strict=True):
+            for name, row in (each for pick in batch for each in pick.items() if rows.start <= each[1] < rows.stop):
+                given = [(nodes.get(source), values[source][row - rows.start]) for source in nodes[name].sources]
+                whole = [node.lift(value) if node and node.lift else value for node, value in given]
+                picked.setdefault(name, []).append(np.concatenate(whole))
+        return {name: np.array(picked[name]) for name in nodes if name in picked}
 
-    def _values(self, X: Array) -> Values:
-        """The predicted results on which codes would be run."""
-        values = by_name(self.network.inputs, X)
-        for name, sources in self.network.wiring.items():
-            x = arguments(values, sources)
-            apart = name in self.costly and self.strategy != "chained"
-            values[name] = true_to_life(self.costly[name], x) if apart else self.whole.nodes[name].mean(x)
-        return values
+    def _chunks(self) -> Iterator[slice]:
+        return chunks(len(self.cloud.X), self.network.width)
 
-    def _features(self) -> dict[str, Array]:
-        """What each emulator would see at every point."""
-        parts: dict[str, list[Array]] = {name: [] for name in self.costly}
-        for rows in chunks(len(self.goal.X), self.fitted.width(self.whole)):
-            values = self._values(self.goal.X[rows])
-            for name, node in self.costly.items():
-                parts[name].append(node.features(arguments(values, self.network.wiring[name])))
-        return {name: np.nan_to_num(np.concatenate(part)) for name, part in parts.items()}
+    def _values(self) -> Iterator[Values]:
+        """The results on which codes would be run, at one chunk of the cloud after another."""
+        return (self.network.walk(self.cloud.X[rows], lambda node, X: node.plausible(X)) for rows in self._chunks())
 
-    def _shares(self) -> dict[str, Array]:
-        """What each error of each code adds to the goal at every point, (n, q)."""
-        X = self.goal.X
-        failing = {code: self.fitted.failing(code, X) for code in self.goal.worth}
-        Q = self.fitted.count_errors(self.network)
-        shares = np.full((len(X), Q), FLOOR)
-        for rows in chunks(len(X), self.fitted.width(self.network) * (1 + Q)):
-            linear = linearise(self.network, X[rows])
-            for code, worth in self.goal.worth.items():
-                scale = np.sqrt(worth(linear.means[code], linear.std(code)))
-                added = np.sum((linear.effects[code] * scale[..., None]) ** 2, axis=1)
-                shares[rows] += np.where(failing[code][rows, None], 0, added)
-        shares *= self.goal.weights[:, None]
-        return {name: shares[:, linear.own[name]] for name in self.costly}
-
-    def _with_scouts(
-        self, reductions: dict[str, VarianceReduction], costs: Mapping[str, float], spent: float
-    ) -> Iterator[Pick]:
-        """The I-optimal picks; but one part in EXPLORE_EVERY of the cost goes to the scout in the widest gap."""
-        chained = self.strategy == "chained"
-        optimal = chained_i_optimal(reductions) if chained else best_i_optimal(reductions, costs)
-        scouts = self.goal.weights[:N_CANDIDATES] == 0
-        while True:
-            gaps = {name: reduction.candidates.gaps * scouts for name, reduction in reductions.items()}
-            widest = max(gaps, key=lambda name: gaps[name].max())
-            names = list(reductions) if chained else [widest]
-            due = round(spent / sum(costs[name] for name in names)) % EXPLORE_EVERY == 0
-            if due and gaps[widest].max() > SAME_POINT:
-                pick = dict.fromkeys(names, int(gaps[widest].argmax()))
-                for name, i in pick.items():
-                    reductions[name].add(i)
-            else:
-                pick = next(optimal, {})
-            if not pick:
-                return
-            yield pick
-            spent += sum(costs[name] for name in pick)
+    def _site(self, name: str, X: Array) -> Site:
+        """For a code that would read X at the cloud's points. Its outputs share its cost as they share its error."""
+        node = self.network.costly[name]
+        emulator = node.emulator
+        useless = self.network.failing(self.cloud.X).any(axis=1) if self.strategy == "chained" else node.fails(X)
+        X = np.where((useless | ~finite_rows(X))[:, None], emulator.table.X[0], X)  # as if they had been run
+        errors = (emulator.belief(X).rms() / ranges(emulator.table.Y)) ** 2 + TINY
+        costs = errors / errors.sum(axis=1, keepdims=True) * np.reshape(self.shares.get(name, 0), (-1, 1))
+        points = node.locate(X)
+        avoid = node.failures.data if node.failures else points[:0]
+        return Site(emulator, X, costs, points, node.locate(emulator.table.X), avoid, points[:0])

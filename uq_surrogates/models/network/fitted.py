@@ -1,225 +1,296 @@
-"""A network whose nodes are fitted: its predictions, their errors, and what the answers ask of it."""
+"""A network whose nodes are fitted: a model of the results of some of its codes, side by side."""
 
 import functools
-import math
-import warnings
-from collections.abc import Collection, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
+from scipy.spatial import KDTree
 
-from nested_gp import Code, Network, Node, arguments, compose, linearise, realise
-from uq_surrogates.answers.surface import Outlook, Surface
+from nested_gp import Values, by_name
 from uq_surrogates.core.coverage import uncovered_share
+from uq_surrogates.core.dependence import Rows
 from uq_surrogates.core.inputs import Inputs, quasi_uniform
-from uq_surrogates.core.runs import Shape
-from uq_surrogates.core.tables import Array, Mask, by_chunks, finite_rows, varies
-from uq_surrogates.models.network.failures import FailureRegion
-from uq_surrogates.models.network.logbook import Logbook, evaluate, split
-from uq_surrogates.models.network.nodes import Emulated, Formula
-from uq_surrogates.models.network.wiring import final_codes, leading_to
+from uq_surrogates.core.model import Belief, Model
+from uq_surrogates.core.tables import TINY, Array, Mask, by_chunks, chunks, finite_rows, own_size, varies
+from uq_surrogates.models.network.nodes import Emulated, Node
+from uq_surrogates.models.network.paths import by_point, follow, own_errors
 
-N_SURVEY = 512  # points that follow the laws, on which each result's shape, spread and mean error are found
+N_SURVEY = 512  # points that follow the laws, on which each result's shape and spread are found
+N_DRAWS = 64  # of the noise or of the errors, and as many mirrored, so that linear effects leave the mean alone
 UNKNOWN = 2.0  # the error bar where a code fails, in standard deviations of the result: wider than its whole spread
-INWARDS = np.linspace(0.95, 0, 20)  # the shares of its distance from the centre that a point without a value tries
-N_DRAWS = 64  # of the Monte Carlo method, and as many mirrored, so that linear effects leave the mean alone
+MOST_ERROR = 10  # times a formula's range: a larger error only says that the result is not known
+FAINT = 0.02  # of a result's standard deviation: noise that is small enough to linearise
+
+Rule = Callable[[Node, Array], Array]  # from a node and what it reads to its outputs
 
 
-class Fitted:
-    """The nodes of the costly codes, joined by the known formulas. Points X are (n, d), and results (n, m)."""
+class Errors(NamedTuple):
+    """Along each of k paths from n points."""
+
+    weights: Array  # (k, n)
+    offsets: Array  # (k, n, m): of the results from the prediction
+    effects: Array  # (k, n, m, ...)
+    departures: Array  # (k, n, c): of each costly code from its own prediction
+
+
+def mirrored_scores(d: int, seed: int) -> Array:
+    """Quasi-random normal scores, (2 N_DRAWS, d), with the mean 0 and the variance 1."""
+    Z = special.ndtri(quasi_uniform(N_DRAWS, d + 1, np.random.default_rng(seed)))[:, :d]
+    return np.vstack([Z, -Z]) / np.sqrt(np.mean(Z**2, axis=0))
+
+
+def walk(nodes: Mapping[str, Node], values: Values, rule: Rule = lambda node, X: node.mean(X)) -> Values:
+    """The values of the inputs, and the outputs of every node."""
+    for name, node in nodes.items():
+        values[name] = rule(node, node.read(values))
+    return values
+
+
+class Fitted(Model):
+    """`nodes` are those that the `targets` need, upstream first. `survey` holds points that follow the `inputs`.
+
+    The answers reach so far into the tails that they meet a negative value of almost any normal input. So where a
+    formula has no value, the model takes that at the nearest point of the survey, and counts it as unknown.
+    """
 
     def __init__(
-        self, inputs: Inputs, codes: Mapping[str, Code], logbook: Logbook, emulated: Mapping[str, Emulated], seed: int
+        self, inputs: Inputs, nodes: Mapping[str, Node], targets: Sequence[str], survey: Array, seed: int
     ) -> None:
         self.inputs = inputs
-        self.names = logbook.inputs
-        self.wiring = logbook.wiring
-        self.emulated = emulated
+        self.nodes = nodes
+        self.targets = targets
         self.seed = seed
-        self.survey = inputs.draw(N_SURVEY, np.random.default_rng(seed))
-        self.regions = {
-            name: FailureRegion(emulated[name], np.column_stack(failures), seed)
-            for name, failures in logbook.failed.items()
-            if name in emulated
-        }
-        self._codes = codes
-        self._shapes = logbook.shapes
-        self._formulas: dict[str, Formula] = {}
+        self.costly = {name: node for name, node in nodes.items() if isinstance(node, Emulated)}
+        self.formulas = nodes.keys() - self.costly.keys()
+        self.own = own_errors(self.costly)
+        self.Q = max((errors.stop for errors in self.own.values()), default=0)
+        self.random = [name for name, node in self.costly.items() if node.n_noises]
+        self.widths = [int(np.prod(nodes[name].shape)) for name in targets]
+        self.m = sum(self.widths)
+        self.width = len(inputs.laws) + self.m + sum(node.m for node in nodes.values())  # numbers at one point
+        self.n_noises = len(self.random)
+        self.n_errors = min((node.emulator.n_errors for node in self.costly.values()), default=1)
+        self.has_borders = any(node.emulator.has_borders for node in self.costly.values())
 
-    def network(self, targets: Collection[str], whole: bool = False) -> Network:
-        """The part that these codes need. Unless `whole`, a curve that only emulators read stays a skeleton."""
-        wiring = leading_to(self.wiring, targets)
-        needed_whole = set(targets).union(*(wiring[name] for name in wiring if whole or name not in self.emulated))
-        lifts = {name: node.lift for name, node in self.emulated.items() if name not in needed_whole}
-        nodes: dict[str, Node] = {}
-        for name, sources in wiring.items():
-            if name in self.emulated:
-                nodes[name] = self.emulated[name].narrowed(name in lifts, [lifts.get(source) for source in sources])
-            else:
-                nodes[name] = self._formula(name)
-        return Network(self.names, wiring, nodes)
+        values = self.walk(survey)
+        results = self.joined(values)
+        self.survey = survey[finite_rows(results)]
+        self.surveyed = results[finite_rows(results)]
+        # A mean does not pass through a curved code, so loud noise upstream of one is averaged over.
+        self.loud = [name for name in self.random if self._is_loud(name, values)]
 
-    def shape(self, name: str) -> Shape:
-        """That of one value of an input or a code."""
-        return self._shapes[name] if name in self.names or name in self.emulated else self._formula(name).shape
+    def _is_loud(self, name: str, values: Values) -> bool:
+        node = self.costly[name]
+        X = node.read(values)
+        rows = finite_rows(X)
+        if not rows.any() or not any(name in other.sources for other in self.nodes.values()):
+            return False
+        mean = values[name][rows]
+        return bool(np.any(node.noise(X[rows], mean).mean(axis=0) > FAINT * mean.std(axis=0)))
 
-    def _formula(self, name: str) -> Formula:
-        """A formula's node. It is made on first use, by a call that shows the shape of its result."""
-        if name not in self._formulas:
-            sources = self.wiring[name]
-            shapes = [self.shape(source) for source in sources]
-            X = arguments(compose(self.network(sources), self.survey), sources)
-            shape = evaluate(self._codes[name], split(X, shapes), self._shapes.get(name)).shape[1:]
-            self._formulas[name] = Formula(self._codes[name], shapes, shape)
-        return self._formulas[name]
+    def walk(self, X: Array, *rule: Rule) -> Values:
+        return walk(self.nodes, by_name(self.inputs.labels, X), *rule)
 
-    def width(self, network: Network) -> int:
-        """How many numbers the means of a network hold at one point."""
-        width = len(self.names)
-        for name, node in network.nodes.items():
-            narrow = isinstance(node, Emulated) and node.lift is None
-            width += len(self.emulated[name].columns) if narrow else math.prod(self.shape(name))
-        return width
+    def joined(self, values: Values) -> Array:
+        """The whole results of the targets, (n, m), from the nodes' outputs."""
+        lifts = ((self.nodes[name].lift, values[name]) for name in self.targets)
+        return np.hstack([lift(value) if lift else value for lift, value in lifts])
 
-    def count_errors(self, network: Network) -> int:
-        """Q, the number of independent errors in a network."""
-        return sum(self.emulated[name].n_errors for name in network.wiring if name in self.emulated)
+    def composed(self, X: Array) -> Array:
+        """The results with each code replaced by its mean, and NaN where a formula has no value."""
+        return by_chunks(lambda X: self.joined(self.walk(X)), X, self.width)
 
-    def mean(self, code: str, X: Array) -> Array:
-        """The composed means."""
-        network = self.network([code])
-        return by_chunks(lambda rows: compose(network, rows)[code], X, self.width(network))
+    def _filled(self, X: Array, results: Array) -> Array:
+        lacking = ~finite_rows(results)
+        if lacking.any():
+            if len(self.survey) == 0:
+                names = ", ".join(map(repr, self.targets))
+                raise ValueError(f"a known formula gives {names} no value anywhere under the inputs' laws: mend it")
+            nearest = KDTree(self.locate(self.survey)).query(self.locate(X[lacking]))[1]
+            results[lacking] = np.where(np.isnan(results[lacking]), self.surveyed[nearest], results[lacking])
+        return results
 
-    def spread(self, code: str) -> Array:
-        """The standard deviation of a code's predictions under the laws, (m,)."""
-        predicted = self.mean(code, self.survey)
-        predicted = predicted[finite_rows(predicted)]
-        if len(predicted) == 0:
-            return np.zeros(predicted.shape[1])
-        return np.where(varies(predicted), predicted.std(axis=0), 0)
+    def _runs(self, X: Array, Z: Array, in_full: bool = False) -> Array:
+        """Unless `in_full`, noise that is not loud is taken to be normal, which keeps its mean and its variance."""
 
-    def linear(self, code: str, X: Array) -> Array:
-        """The mean and the standard deviation of Y_nest^lin, (2, n, m)."""
-        return self._linear(self.network([code]), code, X)
+        def run(node: Node, X: Array) -> Array:
+            z = Z[:, [self.random.index(node.name)]] if node.n_noises else Z
+            return node.run(X, z) if in_full or node.name in self.loud else Model.run(node, X, z)
 
-    def _linear(self, network: Network, code: str, X: Array) -> Array:
-        def moments(rows: Array) -> Array:
-            linear = linearise(network, rows)
-            return np.stack([linear.means[code], linear.std(code)], axis=1)
+        return self.joined(self.walk(X, run))
 
-        return by_chunks(moments, X, self.width(network) * (1 + self.count_errors(network))).swapaxes(0, 1)
+    def _over(self, X: Array, Z: Array, runs: Callable[[Array, Array], Array]) -> Array:
+        """The mean and the standard deviation, (2, n, m), of runs at each point with each row of scores Z."""
 
-    def monte_carlo(self, code: str, X: Array) -> Array:
-        """ŷ and the standard deviation of Y_nest, (2, n, m). Every point gets the same quasi-random draws."""
-        network = self.network([code])
-        Q = self.count_errors(network)
-        draws = special.ndtri(quasi_uniform(N_DRAWS, Q + 1, np.random.default_rng(self.seed)))
-        draws = np.vstack([draws, -draws])
-        draws /= draws.std(axis=0)
+        def moments(X: Array) -> Array:
+            values = runs(X.repeat(len(Z), axis=0), np.tile(Z, (len(X), 1))).reshape(len(X), len(Z), self.m)
+            masked = np.ma.masked_invalid(values)  # a draw may leave a formula's domain
+            return np.ma.stack([masked.mean(axis=1), masked.std(axis=1)], axis=1).filled(np.nan)
 
-        def moments(rows: Array) -> Array:
-            columns = iter(range(Q))
-            realisations = realise(network, rows, len(draws), lambda shape: draws[:, list(islice(columns, shape[1]))])
-            values = np.ma.masked_invalid(realisations[code])  # a draw may leave a formula's domain
-            return np.ma.stack([values.mean(axis=1), values.std(axis=1)], axis=1).filled(np.nan)
-
-        return by_chunks(moments, X, len(draws) * self.width(network) * (1 + Q)).swapaxes(0, 1)
-
-    def failing(self, code: str, X: Array) -> Mask:
-        """The points at which this code, or one that it needs, is expected to give no result."""
-        network = self.network([code], whole=bool(self.regions))
-
-        def fails(rows: Array) -> Mask:
-            means = compose(network, rows)
-            failing = ~finite_rows(means[code])
-            for name in self.regions.keys() & network.wiring.keys():
-                failing |= self.regions[name].holds(arguments(means, network.wiring[name]))
-            return failing
-
-        return by_chunks(fails, X, self.width(network))
-
-    def posterior(
-        self, code: str, X: Array, method: str = "linear", unknown: Mask | bool = False
-    ) -> tuple[Array, Array]:
-        """As `linear` or `monte_carlo`; but in the `unknown` rows, and where a code fails, any usual value will do."""
-        mean, std = self.linear(code, X) if method == "linear" else self.monte_carlo(code, X)
-        if self.regions:
-            unknown = unknown | self.failing(code, X)
-        if np.any(unknown):
-            std[unknown] = np.hypot(std[unknown], UNKNOWN * self.spread(code))
-        return mean, std
+        return by_chunks(moments, X, 16 * len(Z) * self.width).swapaxes(0, 1)
 
     @functools.cached_property
-    def error(self) -> float:
-        """The expected RMS error over the standard deviation, where the codes have a result; the RMS over columns."""
-        squares: list[float] = []
-        for code in final_codes(self.wiring):
-            network = self.network([code])
-            frank = {name: node.frank() for name, node in network.nodes.items() if isinstance(node, Emulated)}
-            X = self.survey[~self.failing(code, self.survey)]
-            std = self._linear(network._replace(nodes={**network.nodes, **frank}), code, X)[1]
-            error = np.sqrt(np.mean(std**2, axis=0)) if len(X) else np.ones(std.shape[1])
-            spread = self.spread(code)
-            counted = spread > 0 if spread.any() else error > 0  # constant columns count only if all are
-            squares.extend((error[counted] / np.hypot(spread, error)[counted]) ** 2)
-        return float(np.sqrt(np.mean(squares or 0)))
+    def _noise_scores(self) -> Array:
+        if self.loud:
+            return mirrored_scores(self.n_noises, self.seed)
+        return np.sqrt(self.n_noises) * np.vstack([np.eye(self.n_noises), -np.eye(self.n_noises)])
 
-    def with_value(self, code: str, X: Array) -> tuple[Array, Array]:
-        """The points and their means; but one at which a formula has no value moves inwards until it has one.
+    def prediction(self, X: Array) -> Array:
+        """The mean of a new run, and NaN where a formula has no value."""
+        return self._over(X, self._noise_scores, self._runs)[0] if self.loud else self.composed(X)
 
-        The answers reach so far into the tails that they meet a negative value of almost any normal input.
-        """
-        mean = self.mean(code, X)
-        lacking = ~finite_rows(mean)
-        if not lacking.any():
-            return X, mean
-        valid = self.inputs.to_scores(self.survey)[finite_rows(self.mean(code, self.survey))]
-        if len(valid) == 0:
-            raise ValueError(f"a known formula gives {code!r} no value anywhere under the inputs' laws: mend it")
-        centre = valid[np.linalg.norm(valid, axis=1).argmin()]
-        moved = X.copy()
-        for share in INWARDS:
-            moved[lacking] = self.inputs.from_scores(centre + share * (self.inputs.to_scores(X[lacking]) - centre))
-            mean[lacking] = self.mean(code, moved[lacking])
-            lacking = ~finite_rows(mean)
-            if not lacking.any():
-                break
-        return moved, mean
+    def mean(self, X: Array) -> Array:
+        return self._filled(X, self.prediction(X))
 
-    def surface(self, code: str) -> Surface:
-        """A code's result as the answers see it. Its error has no more independent parts than the least-run code's."""
-        runs = [len(self.emulated[name].X) for name in leading_to(self.wiring, [code]) if name in self.emulated]
+    def run(self, X: Array, Z: Array) -> Array:
+        return self._filled(X, self._runs(X, Z, in_full=True))
 
-        def mean(X: Array) -> Array:
-            return self.with_value(code, X)[1]
+    def noise(self, X: Array, mean: Array) -> Array:
+        if not self.random:
+            return np.zeros_like(mean)
+        return np.nan_to_num(self._over(X, self._noise_scores, self._runs)[1])
 
-        def outlook(X: Array) -> Outlook:
-            moved, _ = self.with_value(code, X)
-            return Outlook.normal(*self.posterior(code, moved, unknown=(moved != X).any(axis=1)))
+    def monte_carlo(self, X: Array) -> Array:
+        """ŷ and the standard deviation of Y_nest, (2, n, m). Every point gets the same quasi-random draws."""
+        own, Q = self.own, self.Q
 
-        return Surface(self.inputs, mean, outlook, self.shape(code), min(runs, default=1), self.seed)
+        def realisations(X: Array, Z: Array) -> Array:
+            def realise(node: Node, X: Array) -> Array:
+                if not isinstance(node, Emulated):
+                    return node.mean(X)
+                for_part, for_noise = np.hsplit(
+                    Z[:, Q:].reshape(len(Z), 2, len(own))[:, :, list(own).index(node.name)], 2
+                )
+                belief = node.belief(X)
+                part = np.sum(belief.weights.cumsum(axis=0)[:-1] < special.ndtr(for_part), axis=0)[None]
+                mean, std = (np.take_along_axis(each, part, 0)[0] for each in (belief.means, belief.stds))
+                noise = node.run(X, for_noise) - belief.mean if node.n_noises else 0
+                return mean + std * (Z[:, own[node.name]] @ node.emulator.mixing.T) + noise
 
-    def checked_surface(self, code: str) -> Surface:
-        """The surface, after a warning if the runs cannot speak for all of its laws."""
-        surface = self.surface(code)
-        failing = self.failing(code, self.survey).mean()
-        costly = [name for name in leading_to(self.wiring, [code]) if name in self.emulated]
-        uncovered = max(map(self._uncovered_share, costly), default=0)
-        if not failing and not uncovered:
-            return surface
-        where = "there are no runs: add some with enrich"
-        if failing:
-            where = "codes fail: see failed_" if self.regions else "a known formula has no value"
-        warnings.warn(f"this is a guess, since {failing or uncovered:.1%} of the laws lies where {where}", stacklevel=3)
-        return surface._replace(n_errors=1)
+            return self.joined(self.walk(X, realise))
 
-    def _uncovered_share(self, name: str) -> float:
-        """The share of the laws that lies off a costly code's runs, in the network's inputs that it reads itself."""
-        node = self.emulated[name]
-        columns = dict(zip(self.wiring[name], split(node.X, node.shapes), strict=True))
-        laws = {source: law for source, law in zip(self.names, self.inputs.laws, strict=True) if source in columns}
-        if not laws:
-            return 0
-        X = np.unique(np.column_stack([columns[source] for source in laws]), axis=0)
-        return uncovered_share(X, Inputs(list(laws), list(laws.values())), self.seed) if varies(X).any() else 0
+        mean, std = self._over(X, mirrored_scores(Q + 2 * len(own), self.seed), realisations)
+        return np.array([mean, np.hypot(std, self._unknown(X))])
+
+    def _errors(self, X: Array, composed: Array, summary: Callable[[Array], Array]) -> Errors:
+        """Those of the composed means at X, with a summary of the effects of the Q errors in place of them all."""
+        pieces = []
+        for rows in chunks(len(X), self.width * (1 + self.Q)):
+            with np.errstate(over="ignore", invalid="ignore"):  # a steep formula may overflow on an unlikely path
+                paths = follow(self.nodes, self.own, by_name(self.inputs.labels, X[rows]))
+                points = rows.start + paths.points
+                offsets = np.nan_to_num(self.joined(paths.values) - composed[points])
+                lifts = ((self.nodes[name].lift, paths.effects[name]) for name in self.targets)
+                effects = np.nan_to_num(np.hstack([lift.linear(each) if lift else each for lift, each in lifts]))
+            most = self._most_error(composed[points])
+            effects = summary(effects.clip(-most[..., None], most[..., None]))
+            departures = np.reshape(list(paths.departures.values()), (len(self.costly), len(points))).T
+            pieces.append((points, paths.weights, offsets.clip(-most, most), effects, departures))
+        points, *arrays = map(np.concatenate, zip(*pieces, strict=True))
+        return Errors(*(by_point(points, array) for array in arrays))
+
+    def _most_error(self, results: Array) -> Array:
+        """A secant across a steep formula, such as an exponential, could be of any size."""
+        is_formula = np.repeat([name not in self.costly for name in self.targets], self.widths)
+        size = np.ptp(self.surveyed, axis=0) + np.abs(results - self.surveyed[0])
+        return np.where(is_formula & varies(self.surveyed), MOST_ERROR * size, np.inf)
+
+    def belief(self, X: Array) -> Belief:
+        composed = self._filled(X, self.composed(X))
+        errors = self._errors(X, composed, lambda effects: np.hypot.reduce(effects, axis=2, initial=0))
+        belief = Belief(composed, errors.weights[..., None], composed + errors.offsets, errors.effects)
+        belief = belief._replace(stds=np.hypot(belief.stds, self._unknown(X)))
+        return belief.moved_to(self.mean(X)) if self.loud else belief
+
+    def errors(self, X: Array) -> Array:
+        weights, offsets, effects, _ = self._errors(X, self._filled(X, self.composed(X)), lambda effects: effects)
+        weights = weights[..., None]
+        linear = np.sum(weights[..., None] * effects, axis=0)
+        errors = np.dstack([linear, *np.sqrt(weights) * offsets, self._unknown(X) + TINY])
+        return errors / np.hypot.reduce(errors, axis=2, keepdims=True) * self.belief(X).rms()[..., None]
+
+    def variances(self, X: Array) -> Array:
+        """What each of the c costly codes adds to the squared error of each result, (n, m, c), over its size."""
+        codes = np.reshape([np.isin(range(self.Q), range(self.Q)[own]) for own in self.own.values()], (-1, self.Q or 1))
+        units = own_size(self.surveyed)
+        composed = self._filled(X, self.composed(X))
+        errors = self._errors(X, composed, lambda effects: (effects / units[:, None]) ** 2 @ codes.T[: self.Q])
+        causes = errors.departures / (errors.departures.sum(axis=2, keepdims=True) + TINY)
+        squares = errors.effects + (errors.offsets / units)[..., None] ** 2 * causes[:, :, None]
+        return np.sum(errors.weights[..., None, None] * squares, axis=0) + TINY
+
+    @functools.cached_property
+    def margin(self) -> Array:  # type: ignore[override]
+        """The codes' own, each as far as its error counts."""
+        if not self.costly:
+            return np.ones(self.m)
+        variances = self.variances(self.survey).sum(axis=0)
+        margins = np.array([np.mean(node.emulator.margin) for node in self.costly.values()])
+        return np.sqrt(variances.sum(axis=1) / (variances @ margins**-2.0))
+
+    def failing(self, X: Array) -> Mask:
+        """Where a result, (n, m), is expected to be missing, since a code that it needs fails or has no value."""
+
+        def missing(X: Array) -> Mask:
+            values = self.walk(X, lambda node, X: np.where(node.fails(X)[:, None], np.nan, node.mean(X)))
+            return np.isnan(self.joined(values))
+
+        if not self.formulas and not any(node.failures for node in self.costly.values()):
+            return np.zeros((len(X), self.m), bool)
+        return by_chunks(missing, X, self.width)
+
+    def _unknown(self, X: Array) -> Array:
+        return self.failing(X) * UNKNOWN * self.surveyed.std(axis=0)
+
+    def error_points(self, inputs: Inputs, seed: int) -> Array:
+        X = super().error_points(inputs, seed)
+        known = ~self.failing(X).any(axis=1)
+        return X[known] if known.any() else X
+
+    def event(self, above: Array, below: Array) -> tuple[Array, Array]:
+        above, below = np.array([above, below])
+        for node, columns in self._final_emulators():
+            above[columns], below[columns] = node.emulator.event(above[columns], below[columns])
+        return above, below
+
+    def resting(self, values: Array) -> Array:
+        values = values.copy()
+        for node, columns in self._final_emulators():
+            values[..., columns] = node.emulator.resting(values[..., columns])
+        return values
+
+    def _final_emulators(self) -> Iterator[tuple[Emulated, slice]]:
+        """The costly codes among the targets that are emulated whole, with their columns."""
+        for name, width, end in zip(self.targets, self.widths, np.cumsum(self.widths), strict=True):
+            if name in self.costly and not self.costly[name].lift:
+                yield self.costly[name], slice(end - width, end)
+
+    def locate(self, X: Array) -> Array:
+        return self.inputs.straighten(X)
+
+    def arguments(self, X: Array, *rule: Rule) -> Values:
+        """What each costly code reads at the points X."""
+        parts = []
+        for rows in chunks(len(X), self.width):
+            values = self.walk(X[rows], *rule)
+            parts.append({name: node.read(values) for name, node in self.costly.items()})
+        return {name: np.concatenate([part[name] for part in parts]) for name in self.costly}
+
+    def runs_beyond(self, X: Array) -> Array:
+        counts = [self.costly[name].runs_beyond(each) for name, each in self.arguments(X).items()]
+        return np.min([super().runs_beyond(X), *counts], axis=0)
+
+    def objection(self, inputs: Inputs, seed: int) -> str | None:
+        X = inputs.draw(N_SURVEY, np.random.default_rng(seed))
+        if share := self.failing(X).any(axis=1).mean():
+            any_failed = any(node.failures for node in self.costly.values())
+            where = "codes fail: see failed_" if any_failed else "a known formula has no value"
+            return f"{share:.1%} of the laws lies where {where}"
+        for name, points in self.arguments(X).items():
+            emulator = self.costly[name].emulator
+            met = emulator.inputs._replace(tables=(Rows(list(range(points.shape[1])), points),))
+            if share := uncovered_share(emulator.table.X, met, seed):
+                return f"{share:.1%} of the laws lies where code {name!r} has no runs: add some with enrich"
+        return None

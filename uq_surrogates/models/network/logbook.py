@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from nested_gp import Code
+from nested_gp import Code, Values
 from uq_surrogates.core.laws import Law
+from uq_surrogates.core.repeats import MIN_POINTS
 from uq_surrogates.core.runs import Runs, Shape, exact_keys, read_results
 from uq_surrogates.core.tables import Array, finite_rows, read_numbers
-from uq_surrogates.models.kriging.emulator import MAX_RUNS, MIN_RUNS
+from uq_surrogates.models.kriging.regression import MAX_RUNS
 from uq_surrogates.models.network.wiring import Wiring, leading_to, read_target
 
 Arguments = tuple[Array, ...]
@@ -78,7 +79,7 @@ class Logbook:
         self.failed: dict[str, Arguments] = {}
         self._unreported: dict[str, list[Array]] = {}
         self._argument_shapes: dict[str, Shape] = dict.fromkeys(laws, ())
-        self._many_valued = {name for name, law in laws.items() if not law.discrete or len(law.values) >= MIN_RUNS}
+        self._many_valued = {name for name, law in laws.items() if not law.discrete or len(law.values) >= MIN_POINTS}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -109,14 +110,12 @@ class Logbook:
 
         One is enough for a code that reads no input of many values: it may never meet more than a yes and a no.
         """
-        least = {name: MIN_RUNS if self._many_valued.intersection(self.wiring[name]) else 1 for name in costly}
+        least = {name: MIN_POINTS if self._many_valued.intersection(self.wiring[name]) else 1 for name in costly}
         return {name: self.count_distinct(name) for name in costly if self.count_distinct(name) < least[name]}
 
-    def table(self, name: str) -> tuple[Array, Array, list[Shape]]:
-        """A code's runs as X, (n, d), and Y, (n, m), and the shapes of its arguments."""
-        ledger = self.ledgers[name]
-        shapes = self.shapes
-        return ledger.X, ledger.y.reshape(len(ledger), -1), [shapes[source] for source in self.wiring[name]]
+    def by_source(self, name: str, arguments: Arguments) -> Values:
+        """A code's arguments by name, each (n, m)."""
+        return {source: each.reshape(len(each), -1) for source, each in zip(self.wiring[name], arguments, strict=True)}
 
     def split(self, name: str, X: Array) -> Arguments:
         shapes = self.shapes

@@ -9,25 +9,30 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 
-from nested_gp import Code
-from uq_surrogates.answers import probability, statistics
+from nested_gp import Code, by_name
+from uq_surrogates.core.estimator import Estimator, NotFitted, Posterior
 from uq_surrogates.core.inputs import read_inputs
-from uq_surrogates.core.tables import Array, read_count, read_points, read_seed
-from uq_surrogates.models.kriging.emulator import MAX_RUNS, MIN_RUNS, Posterior
-from uq_surrogates.models.network import designs, goals
-from uq_surrogates.models.network.fitted import Fitted
+from uq_surrogates.core.repeats import MIN_POINTS
+from uq_surrogates.core.surface import Surface
+from uq_surrogates.core.tables import Array, check_row_labels, read_count, read_points, read_seed
+from uq_surrogates.design.goals import Question
+from uq_surrogates.design.loop import N_CANDIDATES
+from uq_surrogates.models.kriging.regression import MAX_RUNS
+from uq_surrogates.models.network.designs import Plan, space_filling
+from uq_surrogates.models.network.fitted import N_SURVEY, Fitted
 from uq_surrogates.models.network.logbook import Arguments, CodeRuns, Logbook
-from uq_surrogates.models.network.nodes import Emulated
-from uq_surrogates.models.network.wiring import leading_to, read_codes, read_target, wire
+from uq_surrogates.models.network.nodes import Emulated, Formula, Node
+from uq_surrogates.models.network.wiring import final_codes, leading_to, read_codes, read_target, wire
 
 logger = logging.getLogger(__name__)
 
 COST_ROUNDING = 1e-12  # of a budget: costs such as 0.1 do not add up exactly
 
 
-class NestedGP:
-    """A surrogate of a loop-free network of codes, made of a Gaussian process per costly code.
+class NestedGP(Estimator):
+    """A surrogate of a loop-free network of codes, made of an emulator per costly code.
 
     `inputs` maps names to scipy.stats laws or (low, high) pairs. `codes` may come in any order. One of cost 0 is a
     known formula, which is called and never emulated. A *final* code is one that no other reads. Methods that take
@@ -43,9 +48,13 @@ class NestedGP:
         self._names = self._inputs.names
         self._codes = read_codes(self._names, codes)
         self._wiring = wire(self._codes)
-        self._logbook = Logbook(dict(zip(self._names, self._inputs.laws, strict=True)), self._wiring)
+        self._results = tuple(final_codes(self._wiring))
+        self._laws = dict(zip(self._names, self._inputs.laws, strict=True))
+        self._logbook = Logbook(self._laws, self._wiring)
         self._emulated: dict[str, Emulated] = {}
-        self._latest: tuple[object, Fitted] | None = None  # the last fit, and the state that it was made in
+        self._surfaces: dict[Any, Surface] = {}  # by `code`,
+        self._state: object = None  # and the state that they were made in
+        self._quickly = False
         self.seed = read_seed(seed)
 
     @property
@@ -59,7 +68,7 @@ class NestedGP:
         if wire(named) != self._wiring:
             raise ValueError(f"codes must keep the wiring of the runs, {self._wiring}: build a new model for another")
         self._codes = named
-        self._latest = None
+        self._state = None
 
     @property
     def runs_(self) -> dict[str, CodeRuns]:
@@ -76,17 +85,12 @@ class NestedGP:
         """The cost of the finished runs."""
         return float(sum(cost * self._logbook.count(name) for name, cost in self._costs().items()))
 
-    @property
-    def error_(self) -> float:
-        """The RMS error to expect on new points, over the standard deviation; the RMS over all final results."""
-        return self._fitted().error
-
     # Runs
 
     def sample(self, n: int) -> Array:
         """A space-filling design, (n, d), in physical units."""
         n = read_count(n, "n", least=1, most=MAX_RUNS)
-        return self._inputs.ppf(goals.space_filling(n, len(self._names), np.random.default_rng(self.seed)))
+        return self._inputs.ppf(space_filling(n, len(self._names), np.random.default_rng(self.seed)))
 
     def fit(self, X: ArrayLike, outputs: Mapping[str, ArrayLike] | None = None) -> Self:
         """Run every code at X, or take their recorded `outputs`, and fit to these and all earlier runs.
@@ -94,25 +98,28 @@ class NestedGP:
         A row at which a code fails goes no further. The others are finished and stored before a ValueError reports
         it, and the model can be used as it is.
         """
+        for name in self._wiring:
+            if outputs is not None and name in outputs:
+                check_row_labels(X, outputs[name], f"X and outputs[{name!r}]")
         X = read_points(X, len(self._names), self._names)
         distinct = len(np.unique(X, axis=0))
-        if distinct < MIN_RUNS and not self.runs_:
-            raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_RUNS}")
+        if distinct < MIN_POINTS and not self.runs_:
+            raise ValueError(f"X has {distinct} distinct rows: give at least {MIN_POINTS}")
         with self._logbook.reporting_failures():
             if outputs is None:
                 self._logbook.run_network(self._codes, X)
             else:
                 self._logbook.add_table(self._codes, X, outputs)
-        self._fitted()
+        self._refit()
         return self
 
-    def ask(self, n: int, strategy: str = "best", threshold: Any = None) -> dict[str, Arguments]:
+    def ask(self, n: int, strategy: str = "best", threshold: Any = None, goal: Any = None) -> dict[str, Arguments]:
         """The next runs, as {code: arguments}: n in all for "best", n of each code for the other strategies.
 
         Where a code reads another, its argument is the other's predicted result. Nothing changes until `tell`.
         """
-        n = read_count(n, "n", least=1, most=goals.N_CANDIDATES)
-        plan = self._plan(self._fitted(), strategy, threshold)
+        n = read_count(n, "n", least=1, most=N_CANDIDATES)
+        plan = self._plan(self._question(threshold, goal), strategy)
         batch = list(islice(plan.picks(self._costs(), self._spent()), n))
         untried = {name: self._logbook.untried(name, X) for name, X in plan.arguments(batch).items()}
         return {name: self._logbook.split(name, X) for name, X in untried.items() if len(X)}
@@ -125,64 +132,53 @@ class NestedGP:
         with self._logbook.reporting_failures():
             self._logbook.add(runs)
         if not self._logbook.starved(self._costs()):
-            self._fitted()
+            self._refit()
         return self
 
-    def enrich(self, budget: float, strategy: str = "best", threshold: Any = None) -> Self:
+    def enrich(self, budget: float, strategy: str = "best", threshold: Any = None, goal: Any = None) -> Self:
         """Run the codes where they help most, at a further cost of at most `budget`, failed runs included.
 
         "best" picks a code and a point at a time, "chained" a point for the whole network, and "clustering" each
-        code's widest gap. With a `threshold`, a level or {code: level}, they aim at the side of it that results fall
-        on. Failures are avoided from then on, and reported in one ValueError at the end.
+        code's widest gap. With a `goal`, the result of an answer, they sharpen that answer; with a `threshold`, a level
+        or {code: level}, which side of it results are on. Failures are avoided, and raise one ValueError at the end.
         """
         if not isinstance(budget, Real) or not 0 <= float(budget) < np.inf:
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
-        self._fitted()
+        question = self._question(threshold, goal)
         costs = self._costs()
         if costs and budget > sum(cost * self._logbook.room(name) for name, cost in costs.items()):
             raise ValueError(f"budget={budget} buys more than the {MAX_RUNS} runs that each code can hold: lower it")
         limit = self._spent() + budget * (1 + COST_ROUNDING)
         with self._logbook.reporting_failures():
-            while True:
-                left = limit - self._spent()
-                logger.info("%g of the budget is left: %r", left, self)
-                self._run_batch(self._plan(self._fitted(quickly=True), strategy, threshold), left)
-                if not min(costs.values(), default=0) <= limit - self._spent() < left:
-                    break  # no run fits what is left, or none was worth making
-            self._fitted()
+            self._quickly = True
+            try:
+                while True:
+                    left = limit - self._spent()
+                    logger.info("%g of the budget is left: %r", left, self)
+                    self._run_batch(self._plan(question, strategy), left)
+                    if not min(costs.values(), default=0) <= limit - self._spent() < left:
+                        break  # no run fits what is left, or none was worth making
+            finally:
+                self._quickly = False
+            self._refit()
         return self
 
-    # Predictions and answers
+    # Predictions
 
-    def predict(self, X: ArrayLike, code: str | None = None) -> Array:
-        """The result with each code replaced by its mean, (n,) or (n, m) as the code returns it."""
-        code = read_target(self._wiring, code)
-        fitted = self._fitted()
-        mean = fitted.mean(code, read_points(X, len(self._names), self._names))
-        return mean.reshape(len(mean), *fitted.shape(code))
+    def predict(self, X: ArrayLike, code: Any = None) -> Array:
+        """The result, (n,) or (n, m) as the code returns it; NaN where a known formula has no value."""
+        surface = self._surface(code)
+        return surface.shaped(self._network(surface).prediction(surface.read_points(X)))
 
-    def posterior(self, X: ArrayLike, method: str = "linear", code: str | None = None) -> Posterior:
-        """The mean and the standard deviation: "linear" is Y_nest^lin, and "monte_carlo" samples Y_nest."""
+    def posterior(self, X: ArrayLike, method: str = "linear", code: Any = None) -> Posterior:  # type: ignore[override]
+        """The mean and the standard deviation of a new run: "linear" is Y_nest^lin, "monte_carlo" samples Y_nest."""
         if method not in ("linear", "monte_carlo"):
             raise ValueError(f'method must be "linear" or "monte_carlo", not {method!r}')
-        code = read_target(self._wiring, code)
-        fitted = self._fitted()
-        both = fitted.posterior(code, read_points(X, len(self._names), self._names), method)
-        return Posterior(*(part.reshape(len(part), *fitted.shape(code)) for part in both))
-
-    def moments(self, code: str | None = None) -> statistics.MomentsResult:
-        """The mean and the variance under the inputs' laws. The result has a `confidence_interval`."""
-        return statistics.moments(self._fitted().checked_surface(read_target(self._wiring, code)))
-
-    def sobol_indices(self, code: str | None = None) -> statistics.SobolResult:
-        """The first-order and the total indices, (d,) or (d, m). The result has a `confidence_interval`."""
-        return statistics.sobol_indices(self._fitted().checked_surface(read_target(self._wiring, code)))
-
-    def probability(
-        self, above: Any = None, below: Any = None, code: str | None = None
-    ) -> probability.ProbabilityResult:
-        """The probability that the result is above one value, below one, or between both, as `.value`."""
-        return probability.probability(self._fitted().checked_surface(read_target(self._wiring, code)), above, below)
+        surface = self._surface(code)
+        if method == "monte_carlo":
+            return Posterior(*surface.shaped(self._network(surface).monte_carlo(surface.read_points(X))))
+        mean = self.predict(X, code)
+        return Posterior(mean, np.where(np.isnan(mean), np.nan, super().posterior(X, code).std))
 
     def __repr__(self) -> str:
         costs = self._costs()
@@ -191,7 +187,7 @@ class NestedGP:
 
     def __getstate__(self) -> dict[str, Any]:
         codes = {name: code._replace(function=None) for name, code in self._codes.items()}
-        return vars(self) | {"_codes": codes, "_latest": None}
+        return vars(self) | {"_codes": codes, "_surfaces": {}, "_state": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -205,59 +201,96 @@ class NestedGP:
     def _is_discrete(self, code: str) -> bool:
         """Whether all the inputs that a code depends on are discrete."""
         read = set().union(*leading_to(self._wiring, [code]).values())
-        return all(law.discrete for name, law in zip(self._names, self._inputs.laws, strict=True) if name in read)
+        return all(law.discrete for name, law in self._laws.items() if name in read)
 
     def _spent(self) -> float:
         return self.cost_ + sum(cost * self._logbook.count_failed(name) for name, cost in self._costs().items())
 
-    def _fitted(self, quickly: bool = False) -> Fitted:
-        """The network, with each code that has new runs refitted.
+    def _refit(self) -> None:
+        """Refit each costly code that has new runs.
 
-        A quick refit starts from the last one, and so depends on it. It serves only to choose runs by.
+        Within `enrich` a refit is quick. It starts from the last one, and so depends on it, and only serves to pick runs.
         """
         book = self._logbook
-        state = (quickly, [(book.count(name), book.count_failed(name)) for name in self._wiring])
-        if self._latest and self._latest[0] == state:
-            return self._latest[1]
-        starved = book.starved(self._costs())
-        if starved:
+        state = (self._quickly, [(book.count(name), book.count_failed(name)) for name in self._wiring])
+        if state == self._state:
+            return
+        if starved := book.starved(self._costs()):
             retry = ", or empty failed_ to try its points again" if self.failed_ else ""
-            raise ValueError(
-                f"the model is not fitted: each code needs runs at {MIN_RUNS} different arguments, but these have "
+            raise NotFitted(
+                f"the model is not fitted: each code needs runs at {MIN_POINTS} different arguments, but these have "
                 f"fewer: {starved}. Call fit or tell with points at which their arguments differ{retry}"
             )
+        runs = book.runs
         for name in self._costs():
             node = self._emulated.get(name)
-            if node is None or len(node.X) < book.count(name) or (node.provisional and not quickly):
-                node = Emulated(name, *book.table(name), self.seed, node if quickly else None)
+            if node is None or len(node.results) < book.count(name) or (node.provisional and not self._quickly):
+                arguments = book.by_source(name, runs[name].arguments)
+                start = node if self._quickly else None
+                node = Emulated(self._codes[name], arguments, runs[name].values, self._laws, self.seed, start)
                 if self._is_discrete(name):
                     node.trust_runs()
                 self._emulated[name] = node
-        emulated = {name: self._emulated[name] for name in self._costs()}
-        self._latest = (state, Fitted(self._inputs, self._codes, book, emulated, self.seed))
-        return self._latest[1]
+            node.failures = None
+            if name in book.failed:
+                node.failures = KDTree(node.locate(node.read(book.by_source(name, book.failed[name]))))
+        self._surfaces = {}
+        self._state = state
 
-    def _plan(self, fitted: Fitted, strategy: str, threshold: Any) -> designs.Plan:
-        """The next runs, among candidates that are new each time."""
-        tried = sum(self._logbook.count(name) + self._logbook.count_failed(name) for name in self._wiring)
-        rng = np.random.default_rng([self.seed, tried])
-        if threshold is None:
-            return designs.Plan(fitted, goals.accuracy_goal(fitted, rng), strategy)
+    def _surface(self, code: Any = None) -> Surface:
+        """`code` may be a tuple of codes, whose results then stand side by side."""
+        several = isinstance(code, tuple | list) and len(code) > 0
+        targets = tuple(read_target(self._wiring, name) for name in (code if several else [code]))
+        code = targets if several else targets[0]
+        self._refit()
+        if code not in self._surfaces:
+            network = self._join(targets)
+            shapes = {name: network.nodes[name].shape for name in targets}
+            names = [name + f"[{j[0]}]" if j else name for name in targets for j in np.ndindex(shapes[name])]
+            shape = (network.m,) if several else shapes[code]
+            self._surfaces[code] = Surface(network, self._inputs, shape, self.seed, names if several else None, code)
+        return self._surfaces[code]
+
+    @staticmethod
+    def _network(surface: Surface) -> Any:
+        return surface.model
+
+    def _join(self, targets: Sequence[str]) -> Fitted:
+        """The part of the network that some codes need. Each formula is called, to show the shape of its result."""
+        survey = self._inputs.draw(N_SURVEY, np.random.default_rng(self.seed))
+        values = by_name(self._names, survey)
+        shapes = self._logbook.shapes
+        nodes: dict[str, Node] = {}
+        for name, sources in leading_to(self._wiring, targets).items():
+            code = self._codes[name]
+            node = self._emulated[name] if code.cost else Formula(code, [shapes[source] for source in sources])
+            node = nodes[name] = node.reading(nodes)
+            if isinstance(node, Formula):
+                node.find_shape(node.read(values), shapes.get(name))
+            shapes[name] = node.shape
+            values[name] = node.mean(node.read(values))
+        return Fitted(self._inputs, nodes, targets, survey, self.seed)
+
+    def _read_threshold(self, threshold: Any) -> tuple[Surface, Array]:
         if not isinstance(threshold, Mapping):
             threshold = {read_target(self._wiring, None, "threshold={{{!r}: level}}"): threshold}
         if not threshold:
             raise ValueError("threshold is empty: give a level, or {code: level}")
-        levels = {
-            code: fitted.surface(read_target(self._wiring, code)).read_level(level, "threshold")
-            for code, level in threshold.items()
-        }
-        return designs.Plan(fitted, goals.threshold_goal(fitted, levels, rng), strategy)
+        levels = [self._surface(code).per_output(level, "threshold") for code, level in threshold.items()]
+        return self._surface(tuple(threshold)), np.concatenate(levels)
 
-    def _run_batch(self, plan: designs.Plan, budget: float) -> None:
+    def _plan(self, question: Question, strategy: str) -> Plan:
+        """The next runs, among candidates that are new each time."""
+        tried = sum(self._logbook.count(name) + self._logbook.count_failed(name) for name in self._wiring)
+        surface = self._surface(question.code)
+        scope = self._surface(self._results) if strategy == "chained" else surface
+        return Plan(question, surface, self._network(scope), strategy, np.random.default_rng([self.seed, tried]))
+
+    def _run_batch(self, plan: Plan, budget: float) -> None:
         book = self._logbook
         batch = list(plan.batch(self._costs(), self._spent(), budget))
         if plan.strategy == "chained":
-            book.run_network(self._codes, plan.goal.X[[min(pick.values()) for pick in batch]])
+            book.run_network(self._codes, plan.cloud.X[[min(pick.values()) for pick in batch]])
         else:
             for name, X in plan.arguments(batch).items():
                 book.run(self._codes[name], book.split(name, X))

@@ -72,7 +72,7 @@ def leading_to(wiring: Wiring, codes: Iterable[str]) -> Wiring:
     return {name: sources for name, sources in wiring.items() if name in needed}
 
 
-def read_target(wiring: Wiring, code: str | None, remedy: str = "code={!r}") -> str:
+def read_target(wiring: Wiring, code: Any, remedy: str = "code={!r}") -> str:
     """The code whose result is wanted: the one named, or else the only final one."""
     finals = final_codes(wiring)
     if code is None and len(finals) > 1:
