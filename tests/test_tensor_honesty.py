@@ -207,6 +207,28 @@ def test_the_interval_of_a_mean_is_useful_where_polynomials_run_wild_in_the_tail
     assert low.mean < np.sin(x).mean() + law.mean() < high.mean < low.mean + 0.5
 
 
+@pytest.mark.usefixtures("network_only")
+@pytest.mark.parametrize(("radius", "widest"), [(1.5, 10), (4, 30)])
+def test_error_bars_hold_and_are_useful_in_the_bulk_and_far_out(radius, widest):
+    functions = [lambda X: np.exp(-X.sum(axis=1) / 3), lambda X: X[:, 0] / (1 + X.sum(axis=1))]
+    angles = np.linspace(0, 2 * np.pi, 200)
+    X = np.exp(0.5 * radius * np.column_stack([np.cos(angles), np.sin(angles)]))
+    ratios = []
+    for function, seed in itertools.product(functions, range(4)):
+        mean, std = TBCF(function, [stats.lognorm(0.5)] * 2, seed=seed).fit(tol=1e-3).posterior(X)
+        ratios.append(np.abs(mean - function(X)) / std)
+    assert np.mean(np.array(ratios) < 1.96) > 0.9
+    assert np.median(ratios) > 1 / widest
+
+
+def test_where_a_polynomial_stops_the_error_bar_says_so():
+    model = TBCF(lambda X: np.sin(3 * X[:, 0]), [stats.norm()]).fit()
+    X = np.array([[2.0], [6], [-9]])
+    mean, std = model.posterior(X)
+    assert (np.abs(mean - np.sin(3 * X[:, 0])) < 1.96 * std).all()
+    assert std[0] < 1e-4 and std.max() < 10
+
+
 def test_a_fit_that_nothing_validates_claims_nothing():
     model = TBCF(ishigami, ISHIGAMI).fit(tree=linear(3), rank=1, degree=2)
     low, high = model.sobol_indices().confidence_interval()

@@ -21,7 +21,6 @@ DWARFED = 1000  # times y at the anchor: a value that shows the anchor to lie on
 EXACT = 1000  # times the rounding of y: an error or an interaction this small is none
 FAR = 30  # the factor by which one error or gain must exceed another to make it negligible
 TREE_SHARE = 1 / 3  # that a search for a tree may take: of d rank³, of the runs made, and of those left
-BETTER_TREE = 0.8  # of the present tree's size, for the inner nodes to be worth building again
 
 
 class Limits(NamedTuple):
@@ -104,7 +103,7 @@ class Growth:
         second_points = np.array([leaf.points[:2][-1] for leaf in self.leaves])
         H = trees.interactions(self.run, self.anchor, second_points) / max(tol, EXACT * self.rounding)
         found = trees.find_tree(H)
-        if trees.tree_size(H, found) >= BETTER_TREE * trees.tree_size(H, self.tree):
+        if trees.tree_size(H, found) >= trees.tree_size(H, self.tree):
             return False
         self.tree = found
         self.nodes = plant(found, self.leaves, self.anchor)

@@ -51,6 +51,10 @@ class Basis(NamedTuple):
     def __call__(self, x: Array) -> Array:
         return self.polynomials(variable(x.clip(*self.bounds), self.origin))
 
+    def leverage(self, x: Array) -> Array:
+        """Their mean square, which averages 1 and grows in the tails as an error does. Beyond the bounds it is inf."""
+        return np.where(x == x.clip(*self.bounds), np.mean(self(x) ** 2, axis=0), np.inf)
+
 
 class Marginal:
     """One input. Only the values *within reach*, 5.5σ, are ever run. `label` names it in a refusal.

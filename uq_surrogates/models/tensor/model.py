@@ -27,7 +27,7 @@ from uq_surrogates.models.tensor.fixed import fit_fixed, plan
 from uq_surrogates.models.tensor.growth import Growth, Limits
 from uq_surrogates.models.tensor.marginals import MAX_DEGREE, Marginal
 from uq_surrogates.models.tensor.rounds import Rounds
-from uq_surrogates.models.tensor.simulator import MAX_NUMBERS, BudgetSpent, RoundedKeys, Simulator
+from uq_surrogates.models.tensor.simulator import BudgetSpent, RoundedKeys, Simulator, check_size
 from uq_surrogates.models.tensor.validation import BUDGET_SHARE, FEWEST_POINTS, Validation
 
 Function = Callable[[Array], ArrayLike]
@@ -67,7 +67,7 @@ class TBCF(Estimator):
         labels = [f"inputs[{name!r}]" for name in names or range(len(laws))]
         self._marginals = list(map(Marginal, laws, labels))
         self._runs = Runs(len(laws), keys=RoundedKeys(self._marginals))
-        self._surrogate: hybrid.Composed | hybrid.Kriged | None = None
+        self._surrogate: hybrid.Interpolant | None = None
         if runs is not None:
             self._add_runs(runs)
 
@@ -115,7 +115,7 @@ class TBCF(Estimator):
             degree=math.inf if degree is None else read_count(degree, "degree", 1, MAX_DEGREE),
         )
         most_runs = math.inf if budget is None else read_count(budget, "budget", 1)
-        simulator = Simulator(self.function, self._runs, most_runs)
+        simulator = Simulator(self.function, self._inputs, self._runs, most_runs)
         try:
             if limits.tree and rank and degree:
                 self._fit_fixed(simulator, limits.tree, rank, degree)
@@ -133,14 +133,13 @@ class TBCF(Estimator):
         if n_runs > budget:
             raise ValueError(f"budget={budget} is too small: the least that these settings take is {n_runs} runs")
         least_grid = min(rank, 2) ** max(map(len, tree)) if tree else 1
-        if len(self._marginals) * max(n_runs, least_grid) > MAX_NUMBERS:
-            raise ValueError("these settings take too many runs to hold: try a lower rank, or fewer children per node")
+        check_size(len(self._marginals) * max(n_runs, least_grid))
 
     def _fit_fixed(self, simulator: Simulator, tree: trees.Tree, rank: int, degree: int) -> None:
         _, n_runs = plan(self._marginals, tree, rank, degree)
         self._check_size(n_runs, simulator.budget, tree, rank)
         network = fit_fixed(simulator, self._marginals, tree, rank, degree, self.seed)
-        self._keep(hybrid.unvalidated(network, simulator.outputs(np.arange(self.n_runs_))))
+        self._surrogate = hybrid.Composed(network, simulator)
 
     def _grow(self, simulator: Simulator, limits: Limits, tol: float) -> str | None:
         """Returns what kept the network from passing, if anything."""
@@ -160,15 +159,8 @@ class TBCF(Estimator):
             if self._surrogate and limits == Limits(None, math.inf, math.inf):  # a refit may not have caught up
                 networks.append(self._surrogate.network)
         limited = min(limits.rank, limits.degree) < math.inf  # the user asked for a network of that size
-        self._keep(hybrid.best_surrogate(networks, rougher, validation, math.inf if limited else tol, self.seed))
+        self._surrogate = hybrid.best_surrogate(networks, rougher, validation, math.inf if limited else tol, self.seed)
         return obstacle
-
-    def _keep(self, surrogate: hybrid.Composed | hybrid.Kriged) -> None:
-        X, y = self.runs_
-        surrogate.inputs = self._inputs
-        surrogate.runs = X, y.reshape(len(y), -1)
-        surrogate.m = surrogate.runs[1].shape[1]
-        self._surrogate = surrogate
 
     @property
     def runs_(self) -> tuple[Array, Array]:
@@ -187,14 +179,14 @@ class TBCF(Estimator):
     @property
     def ranks_(self) -> dict[tuple[int, ...], int]:
         """The rank of every node of the network but the root, by the positions of the inputs under it."""
-        network = self._fitted().network
-        groups = [tuple(np.flatnonzero(mask).tolist()) for mask in trees.node_masks(network.tree)]
-        return {group: core.shape[1] for group, core in zip(groups[:-1], network.cores[:-1], strict=True)}
+        tree, _, cores = self._fitted().network
+        nodes = zip(trees.node_masks(tree), cores[:-1], strict=False)
+        return {tuple(np.flatnonzero(mask).tolist()): core.shape[1] for mask, core in nodes}
 
     @property
     def degrees_(self) -> list[int]:
         """Each input's polynomial degree in the network."""
-        return [len(polynomials.a) for polynomials in self._fitted().network.polynomials]
+        return [len(basis.polynomials.a) for basis in self._fitted().network.bases]
 
     def __repr__(self) -> str:
         summary = f"{len(self._marginals)} inputs, {self.n_runs_} runs"
@@ -205,7 +197,7 @@ class TBCF(Estimator):
             kind = "a Gaussian process"
         return f"TBCF({summary}, {kind}, error {self.error_:.2g})"
 
-    def _fitted(self) -> hybrid.Composed | hybrid.Kriged:
+    def _fitted(self) -> hybrid.Interpolant:
         if self._surrogate is None:
             raise NotFitted
         return self._surrogate

@@ -24,10 +24,6 @@ class Network(NamedTuple):
     bases: list[Basis]
     cores: list[Array]  # (Q, rank) for each node: Q is degree + 1 at a leaf, else the product of the children's ranks
 
-    @property
-    def polynomials(self) -> list[tbcf.Polynomials]:
-        return [basis.polynomials for basis in self.bases]
-
     @classmethod
     def constant(cls, tree: Tree, value: Array) -> "Network":
         """The network that gives the (m,) value everywhere."""
@@ -51,9 +47,8 @@ class Network(NamedTuple):
         return values(len(self.tree) - 1).T
 
     def leverage(self, X: Array) -> Array:
-        """The mean square of the leaves' functions, (n, 1). It averages 1, and grows in the tails as an error does."""
-        squares = [np.mean(basis(x) ** 2, axis=0) for basis, x in zip(self.bases, X.T, strict=True)]
-        return np.mean(squares, axis=0)[:, None]
+        """The mean over the leaves of their leverage, (n, 1)."""
+        return np.mean(list(map(Basis.leverage, self.bases, X.T)), axis=0)[:, None]
 
     def moments(self) -> tuple[Array, Array]:
         """The mean and the variance, each (m,)."""

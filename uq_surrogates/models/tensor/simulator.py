@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import tbcf
+from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.runs import Runs
 from uq_surrogates.core.tables import Array, Indices, Mask
 from uq_surrogates.models.tensor.marginals import Marginal
@@ -39,7 +40,7 @@ class RoundedKeys:
         return (steps.astype(np.int64) @ self.salt).tolist()  # the product wraps around
 
 
-def check_size(n_numbers: int) -> None:
+def check_size(n_numbers: float) -> None:
     if n_numbers > MAX_NUMBERS:
         raise ValueError("a node takes too many runs to hold: try a lower rank, or a tree with fewer children per node")
 
@@ -56,8 +57,9 @@ class Simulator:
     A fit steers by the runs that it has asked for, not by all in the ledger, so a resumed fit retraces its steps.
     """
 
-    def __init__(self, function: Callable[[Array], Any] | None, runs: Runs, budget: float) -> None:
+    def __init__(self, function: Callable[[Array], Any] | None, inputs: Inputs, runs: Runs, budget: float) -> None:
         self.function = function
+        self.inputs = inputs
         self.runs = runs
         self.budget = budget
         self.used: set[int] = set()  # the rows of the ledger that this fit needed,
@@ -68,7 +70,7 @@ class Simulator:
         """The runs that growth may still plan for."""
         return GROWTH_SHARE * self.budget - len(self.used) - len(self.tried)
 
-    def outputs(self, rows: Indices) -> Array:
+    def outputs(self, rows: Indices | slice = slice(None)) -> Array:
         """The results, (n, m), in these rows of the ledger."""
         return self.runs.y.reshape(len(self.runs), -1)[rows]
 
