@@ -66,6 +66,7 @@ MECHANISMS = {
     "small anchor": Mechanism("TBCF", "models.tensor.growth.SMALL_ANCHOR", 0),
     "error trace": Mechanism("TBCF", "models.tensor.probes.trace_error", nothing),
     "process fallback": Mechanism("TBCF", "models.tensor.hybrid.MAX_FEATURES", 0),
+    "leverage": Mechanism("TBCF", "models.tensor.network.Network.leverage", lambda *_: 1.0),
     "error passed up": Mechanism("TBCF", "models.tensor.nodes.pass_error_up", nothing),
     "restart at a peak": Mechanism("TBCF", "models.tensor.growth.Growth.start_again", nothing),
     "corners": Mechanism("TBCF", "models.tensor.validation.Validation.run_corners", nothing),

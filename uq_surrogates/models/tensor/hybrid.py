@@ -142,7 +142,8 @@ class Kriged(Interpolant):
         claimed = relative_squares(std, validation.spread()).mean(axis=0) * varies(validation.y)
         squares = (measured + claimed / self.margin**2) / 2
         self.validated = math.sqrt(squares.mean())
-        self.stretch = np.sqrt(np.maximum(squares / np.where(claimed > 0, claimed, np.inf), 1))  # of its error bars
+        # Its error bars are stretched to fit. As in a network, a constant output beside others is taken at its word.
+        self.stretch = np.sqrt(np.maximum(squares / np.where(claimed > 0, claimed, np.inf), 1)) * varies(validation.y)
 
     def mean(self, X: Array) -> Array:
         return self.emulator.mean(X)
