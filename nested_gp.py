@@ -18,11 +18,12 @@ their errors are carried to the final output, and the next runs go where they he
 
 𝒳 is the runs so far; μ_i + ε_i is code i's GP given 𝒳, as mean plus error; Y_nest is their composition.
 Shapes: n points, d numbers read by a code, m numbers in its result (1 for a scalar), q independent errors.
+What goes beyond the slides is marked "Ours".
 """
 
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,7 +40,7 @@ LOG_LENGTHS = (-4.0, 4.0)  # bounds on a correlation length: from 2% to 55 times
 LOG_STEP = 1e-4  # of the likelihood's finite differences: well above its rounding errors
 N_HYPERCUBES = 50  # a space-filling design is the best of this many
 N_CLOUD = 512  # points that stand for 𝕏, in integrals and as candidates for the next run
-FLOOR = 1e-100  # under every variance, so that runs still spread out while all the results are equal
+FLOOR = 1e-100  # Ours: under every variance, so that runs still spread out while all the results are equal
 SAME_POINT = 1e-9  # points closer than this, in units of the runs' range, differ only by rounding
 
 
@@ -54,7 +55,7 @@ class Code(NamedTuple):
     """
 
     name: str
-    function: Callable[..., ArrayLike] | None
+    function: Callable[..., ArrayLike] | None  # Ours: None, for a code of NestedGP that runs elsewhere
     inputs: Sequence[str]
     cost: float = 1.0
 
@@ -107,31 +108,6 @@ def run_network(codes: Sequence[Code], inputs: Values) -> Values:
 # GP approximation of the code network
 
 
-class Node(Protocol):
-    """All that prediction asks of μ_i + ε_i, the surrogate of one code. X is (n, d)."""
-
-    def mean(self, X: Array) -> Array:
-        """μ_i, (n, m)."""
-
-    def derivative(self, X: Array, directions: Array) -> Array:
-        """∂μ_i/∂x, (n, m, d), times k directions at each point, (n, d, k). Returns (n, m, k)."""
-
-    def errors(self, X: Array) -> Array:
-        """E, (n, m, q), such that ε_i(x) = E ξ, with ξ a vector of q independent standard normal variables."""
-
-
-class Covariance(NamedTuple):
-    """The covariance given the runs, up to a factor, of the entries ξ[which] of a node's errors.
-
-    The designs need it. In a GaussianProcess all the errors share one; other nodes may have several.
-    """
-
-    which: slice
-    matrix: Array  # (a, b), between two sets of points A and B
-    variance: Array  # (a,), at A
-    noise: float  # the variance that a run cannot remove
-
-
 def matern52(r: Array) -> Array:
     """The Matérn 5/2 correlation at the distance r."""
     s = np.sqrt(5) * r
@@ -147,7 +123,7 @@ class GaussianProcess:
 
         μ(x) = mean + k* K⁻¹ (Y - mean),        cov(ε(x), ε(x')) = Σ (k(x, x') - k* K⁻¹ k*'ᵀ).
 
-    `widths` parts the columns of X into groups that share a correlation length, such as the samples of a curve.
+    Ours: `widths` parts the columns of X into groups that share a correlation length, such as the samples of a curve.
     A fit takes time N³ and memory N².
     """
 
@@ -194,28 +170,31 @@ class GaussianProcess:
         return np.maximum(1 - np.sum(self.explained(X) ** 2, axis=0), 0)
 
     def mean(self, X: Array) -> Array:
+        """μ, (n, m)."""
         return self.level + self.correlation(X, self.X) @ self.alpha
 
     def derivative(self, X: Array, directions: Array) -> Array:
+        """∂μ/∂x, (n, m, d), times k directions at each point, (n, d, k). Returns (n, m, k)."""
         offsets = (X[:, None] - self.X) / self.lengths  # (n, N, d)
         s = np.sqrt(5) * np.linalg.norm(offsets, axis=2, keepdims=True)
         dk_dx = -5 / 3 * (1 + s) * np.exp(-s) * offsets / self.lengths
         return self.alpha.T @ (dk_dx @ directions)
 
     def errors(self, X: Array) -> Array:
+        """E, (n, m, q), such that ε(x) = E ξ, with ξ a vector of q independent standard normal variables."""
         return np.sqrt(self.variance(X) + NUGGET)[:, None, None] * self.root
 
-    def covariances(self, A: Array, B: Array) -> list[Covariance]:
-        covariance = self.correlation(A, B) - self.explained(A).T @ self.explained(B)
-        return [Covariance(slice(None), covariance, self.variance(A), NUGGET)]
+    def covariance(self, A: Array, B: Array) -> Array:
+        """k(A, B) given the runs."""
+        return self.correlation(A, B) - self.explained(A).T @ self.explained(B)
 
 
 class Network(NamedTuple):
-    """Y_nest | 𝒳: the network with each code replaced by its node. Both dicts list upstream codes first."""
+    """Y_nest | 𝒳: the network with each code replaced by its GP, or node. Both dicts list upstream codes first."""
 
     inputs: Sequence[str]
     wiring: Mapping[str, Sequence[str]]  # the names that each code reads
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, GaussianProcess]
 
     @property
     def output(self) -> str:
@@ -319,7 +298,7 @@ class Linearised(NamedTuple):
 def linearise(network: Network, X: ArrayLike) -> Linearised:
     """The Taylor expansion (μ_{i+1} + ε_{i+1})(x, μ_i + ε_i) ≈ μ_{i+1} + ∂μ_{i+1}/∂y_i ε_i + ε_{i+1}, code by code.
 
-    The slides write it for a chain. Here an error that reaches a code along several paths is summed over them
+    The slides write it for a chain. Ours: an error that reaches a code along several paths is summed over them
     before it is squared, so it may cancel.
     """
     means = compose(network, X)
@@ -342,33 +321,30 @@ class VarianceReduction:
     """gains[i] = ∫ 𝕍(Y_nest^lin(x') | 𝒳) - 𝕍(Y_nest^lin(x') | 𝒳 ∪ x_i) dx', for a run of one code at candidate i.
 
     Whatever it returns, a run at x takes away the fraction cov(x', x)² / (var(x') var(x)) of the variance of that
-    code's errors at x'. So no code is called, and a batch is chosen by conditioning on one run after another.
+    code's errors at x'. So no code is called. Ours: a batch is chosen by conditioning on one run after another.
 
     We hold the μ_i fixed, and take the integral as a sum over a cloud of n points, whose first c are the candidates.
-    `covariances` are between the two, (n, c). `shares`, (n, q), is what each of the code's errors adds to the sum.
+    `shares`, (n,), is what the code's errors add to the sum. Up to a factor, they have the `covariance`, (n, c),
+    between cloud and candidates, the `variance`, (n,), and a `noise` that no run removes.
     """
 
-    def __init__(self, covariances: Sequence[Covariance], shares: Array, candidates: Candidates) -> None:
+    def __init__(self, shares: Array, covariance: Array, variance: Array, noise: float, candidates: Candidates) -> None:
+        self.weights = shares / (variance + noise)
+        self.covariance = covariance
+        self.noise = noise
         self.candidates = candidates
-        self.terms = []
-        for which, covariance, variance, noise in covariances:
-            weights = shares[:, which].sum(axis=1) / (variance + noise)
-            self.terms.append((weights, covariance, noise))
         self.gains = self.integrate()
 
     def integrate(self) -> Array:
         """The gain of each candidate, (c,); none for a point that has been run."""
-        gains = np.zeros(len(self.candidates.points))
-        for weights, covariance, noise in self.terms:
-            variance = np.abs(covariance.diagonal()) + noise
-            gains += weights @ covariance**2 / variance
-        return gains * self.candidates.new()
+        variance = np.abs(self.covariance.diagonal()) + self.noise
+        return self.weights @ self.covariance**2 / variance * self.candidates.new()
 
     def add(self, i: int) -> None:
         """Condition on a run at candidate i."""
         self.candidates.add(i)
-        for _, covariance, noise in self.terms:
-            covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + noise))
+        covariance = self.covariance
+        covariance -= np.outer(covariance[:, i], covariance[i] / (abs(covariance[i, i]) + self.noise))
         self.gains = self.integrate()
 
 
@@ -400,18 +376,17 @@ def best_i_optimal(reductions: Mapping[str, VarianceReduction], costs: Mapping[s
 # The whole method
 
 
-def design(
-    network: Network, gps: Mapping[str, GaussianProcess], costs: Mapping[str, float], cloud: Array, strategy: str
-) -> Iterator[Pick]:
+def design(network: Network, costs: Mapping[str, float], cloud: Array, strategy: str) -> Iterator[Pick]:
     """The next runs, best first, as rows of the cloud."""
     linear = linearise(network, cloud)
-    shares = np.sum(linear.effects[network.output] ** 2, axis=1) + FLOOR  # (n, Q): a vector's variances add
+    variances = np.sum(linear.effects[network.output] ** 2, axis=1) + FLOOR  # (n, Q). Ours: a vector's variances add
     candidates = {}
     reductions = {}
-    for name, gp in gps.items():
+    for name, gp in network.nodes.items():
         x = arguments(linear.means, network.wiring[name])
+        shares = variances[:, linear.own[name]].sum(axis=1)
         candidates[name] = Candidates(x / gp.ranges, gp.X / gp.ranges)
-        reductions[name] = VarianceReduction(gp.covariances(x, x), shares[:, linear.own[name]], candidates[name])
+        reductions[name] = VarianceReduction(shares, gp.covariance(x, x), gp.variance(x), NUGGET, candidates[name])
     if strategy == "clustering":
         return clustering(candidates)
     if strategy == "chained":
@@ -470,7 +445,7 @@ def fit_nested_gp(
         network = Network(inputs, wiring, dict(gps))
         watch(n_start * sum(costs.values()) + spent, network)
         cloud = low + (high - low) * stats.qmc.Sobol(len(inputs), rng=rng).random(N_CLOUD)
-        pick = next(design(network, gps, costs, cloud, strategy), {})  # a batch of one; more picks make a larger one
+        pick = next(design(network, costs, cloud, strategy), {})  # a batch of one; more picks make a larger one
         spent += sum(costs[name] for name in pick)
         if not pick or spent > budget:
             return network
@@ -480,7 +455,7 @@ def fit_nested_gp(
             gps[name] = GaussianProcess(np.vstack([gp.X, x]), np.vstack([gp.Y, y]), gp.widths)
 
 
-# The estimators that need no settings are built on this file, and handed out from the package on first use.
+# Ours: the estimators that need no settings are built on this file, and handed out from the package on first use.
 
 if TYPE_CHECKING:
     from uq_surrogates.models.kriging.gp import GP as GP

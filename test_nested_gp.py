@@ -136,7 +136,7 @@ def test_a_node_is_its_prior_conditioned_on_the_runs():
 
     assert_allclose(gp.mean(X), Y, atol=1e-5)
     assert_allclose(gp.mean(new), Y.mean(axis=0) + k @ inverse @ centred, atol=1e-7)
-    assert_allclose(gp.covariances(new, new[:3])[0].matrix, correlation[:, :3], atol=1e-9)
+    assert_allclose(gp.covariance(new, new[:3]), correlation[:, :3], atol=1e-9)
     errors = gp.errors(new)
     assert_allclose(errors @ errors.transpose(0, 2, 1), correlation.diagonal()[:, None, None] * sigma, rtol=1e-4)
 
@@ -266,7 +266,8 @@ def test_the_variance_after_a_run_needs_no_run():
     gp = GaussianProcess(points(8), wave(points(8)))
     cloud = points(40, seed=1)
     before = variance_after(gp, cloud[:0], cloud)
-    reduction = VarianceReduction(gp.covariances(cloud, cloud[:6]), before[:, None], Candidates(cloud[:6], gp.X))
+    candidates = Candidates(cloud[:6], gp.X)
+    reduction = VarianceReduction(before, gp.covariance(cloud, cloud[:6]), gp.variance(cloud), NUGGET, candidates)
     assert_allclose(reduction.gains, [np.sum(before - variance_after(gp, x, cloud)) for x in cloud[:6]], rtol=1e-4)
 
     reduction.add(0)
@@ -294,7 +295,7 @@ def by_definition(request):
 
 def test_chained_i_optimal_minimises_the_integrated_variance(by_definition):
     network, integral = by_definition
-    picks = design(network, network.nodes, {}, GRID, "chained")
+    picks = design(network, {}, GRID, "chained")
     rows = []
     for _ in range(2):
         rows_then = [[*rows, i] for i in range(len(GRID))]
@@ -306,7 +307,7 @@ def test_chained_i_optimal_minimises_the_integrated_variance(by_definition):
 def test_best_i_optimal_maximises_the_reduction_per_unit_of_cost(by_definition, tau):
     network, integral = by_definition
     costs = dict(zip(network.nodes, tau, strict=True))
-    picks = design(network, network.nodes, costs, GRID, "best")
+    picks = design(network, costs, GRID, "best")
     extra = {name: [] for name in costs}
     for _ in range(2):
         now = integral(extra)

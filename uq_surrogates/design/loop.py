@@ -11,16 +11,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from nested_gp import (
-    FLOOR,
-    SAME_POINT,
-    Candidates,
-    Covariance,
-    Pick,
-    VarianceReduction,
-    best_i_optimal,
-    chained_i_optimal,
-)
+from nested_gp import FLOOR, SAME_POINT, Candidates, Pick, VarianceReduction, best_i_optimal, chained_i_optimal
 from uq_surrogates.core.model import Kernel, Model
 from uq_surrogates.core.surface import Surface
 from uq_surrogates.core.tables import Array, Indices, by_chunks
@@ -83,12 +74,17 @@ class Site(VarianceReduction):
         others = np.setdiff1d(range(model.m), [column for kernel in kernels for column in kernel.columns])
         if len(others):
             kernels.append(Kernel(others, np.exp(-apart / (2 * LOCAL**2)), np.ones(len(X)), SAME_POINT))
-        shares = np.column_stack([costs[:, kernel.columns].sum(axis=1) for kernel in kernels])
-        covariances = [Covariance(slice(k, k + 1), *kernel[1:]) for k, kernel in enumerate(kernels)]
-        super().__init__(covariances, shares, Candidates(points[:N_CANDIDATES], tried))
+        self.candidates = Candidates(points[:N_CANDIDATES], tried)
+        self.parts = [VarianceReduction(costs[:, k.columns].sum(axis=1), *k[1:], self.candidates) for k in kernels]
+        self.gains = self.integrate()
 
     def integrate(self) -> Array:
-        return super().integrate() * self.viable
+        return self.viable * sum(part.gains for part in self.parts)
+
+    def add(self, i: int) -> None:
+        for part in self.parts:
+            part.add(i)
+        self.gains = self.integrate()
 
     @property
     def gaps(self) -> Array:
