@@ -21,6 +21,8 @@ DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
 IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
+POWER = 1
+TEMPER = 0
 UNSEEN = 4.0  # with k runs as far out as an event, this / (k + 2)² of it may lie in regions that none has shown
 
 
@@ -158,7 +160,7 @@ def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: 
         if surface.model.n_noises:
             belief = belief.moved_to(surface.runs(Z[kept[rows]]))
         chance = belief.chance(event.above, event.below)
-        return np.where(event.holds(belief.mean), 1 - chance, chance) / chances
+        return np.where(event.holds(belief.mean), 1 - chance, chance) ** POWER / chances
 
     explore = np.sum(unseen / chances) / (np.sum((unseen + miscounted) / chances) + TINY)
-    return Goal(surface.points(Z[kept]), weights[kept], cost, max(EXPLORE, explore))
+    return Goal(surface.points(Z[kept]), weights[kept] * np.exp(TEMPER * np.sum(Z[kept] ** 2 - 1, axis=1) / 2), cost, max(EXPLORE, explore))
