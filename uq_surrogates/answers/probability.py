@@ -72,6 +72,12 @@ class Event:
         rare = self.holds(self.surface.runs(special.ndtri(quasi_uniform(SIDE_POINTS, d, rng)))).mean(axis=0) < 0.5
         return rare, find_event(self.margins(rare), d, rng)
 
+    def belief(self, Z: Array, known: Belief | None = None) -> Belief:
+        """About the runs that have these scores, with the doubt about the way to the thresholds."""
+        belief = self.surface.belief_about_runs(Z, known)
+        further = self.surface.model.tail_error(self.surface.points(Z), belief.mean, np.array([self.above, self.below]))
+        return belief._replace(stds=np.hypot(belief.stds, further))
+
     def miscounted(self, belief: Belief, weights: Array) -> Array:
         """The probability that is expected to be wrongly counted in, and wrongly left out, (2, m).
 
@@ -90,7 +96,7 @@ class Event:
         miscounted = np.zeros((2, surface.m))
         unseen = np.zeros(surface.m)
         for rows in chunks(len(cloud.Z), 4 * surface.width):
-            belief = surface.belief_about_runs(cloud.Z[rows])
+            belief = self.belief(cloud.Z[rows])
             miscounted += self.miscounted(belief, cloud.weights[rows])
             unseen += (cloud.weights[rows] * unseen_share(surface, cloud.Z[rows])) @ (self.holds(belief.mean) == rare)
         return miscounted, unseen
@@ -157,8 +163,7 @@ def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: 
     kept = rng.permutation(relevant[(np.abs(Z[relevant]) <= REACH).all(axis=1)])
 
     def cost(rows: Indices, belief: Belief) -> Array:
-        if surface.model.n_noises:
-            belief = belief.moved_to(surface.runs(Z[kept[rows]]))
+        belief = event.belief(Z[kept[rows]], belief)
         chance = belief.chance(event.above, event.below)
         return np.where(event.holds(belief.mean), 1 - chance, chance) ** POWER / chances
 
