@@ -21,8 +21,7 @@ DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
 IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
-POWER = 1
-TEMPER = 0
+LOCAL = 0.7  # a goal's reach: a threshold is placed by runs near it, whatever a smooth kernel believes
 UNSEEN = 4.0  # with k runs as far out as an event, this / (k + 2)² of it may lie in regions that none has shown
 
 
@@ -146,7 +145,7 @@ def threshold_question(surface: Surface, threshold: Array) -> Question:
 
 
 def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: Array) -> Goal:
-    """An error costs the probability that it miscounts, as a share of the event's.
+    """An error costs the square of its chance to miscount a point, over the event's probability.
 
     The more of the interval is due to regions that no run has shown, the more runs go in search of them.
     """
@@ -165,7 +164,7 @@ def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: 
     def cost(rows: Indices, belief: Belief) -> Array:
         belief = event.belief(Z[kept[rows]], belief)
         chance = belief.chance(event.above, event.below)
-        return np.where(event.holds(belief.mean), 1 - chance, chance) ** POWER / chances
+        return np.where(event.holds(belief.mean), 1 - chance, chance) ** 2 / chances
 
     explore = np.sum(unseen / chances) / (np.sum((unseen + miscounted) / chances) + TINY)
-    return Goal(surface.points(Z[kept]), weights[kept] * np.exp(TEMPER * np.sum(Z[kept] ** 2 - 1, axis=1) / 2), cost, max(EXPLORE, explore))
+    return Goal(surface.points(Z[kept]), weights[kept], cost, max(EXPLORE, explore), LOCAL)
