@@ -65,7 +65,7 @@ class Site(VarianceReduction):
         runs: Array,
         avoid: Array,
         pending: Array,
-        reach: float = 4.0,
+        reach: float,
     ) -> None:
         to_run = KDTree(runs).query(points)[0] + SAME_POINT
         tried = np.vstack([runs, avoid, pending])
