@@ -392,9 +392,48 @@ def test_a_weak_input_with_no_trend_is_not_taken_for_noise():
     assert error(GP().fit(X, product(X)).predict(X_new), product(X_new)) < 1e-3
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_rate_over_many_decades_is_resolved_on_any_base_line(sign):
+    def rate(X):
+        return 5 + sign * (1 + X[:, :1]) * np.exp(10 - 20 / (1 + 2 * X[:, 1:]))
+
+    for seed in range(3):
+        X = points(40, seed=seed)
+        assert error(kriging(X, rate(X)).mean(TEST), rate(TEST)) < 1e-3
+
+
+def test_a_bend_does_not_magnify_the_overshoot_beside_a_jump():
+    def ignition(X):
+        heat = X[:, :1] + X[:, 1:2] ** 2
+        return np.where(heat > 1.2, 1700 + 400 * X[:, 2:], 900 + np.exp(4 * heat))
+
+    X_test = points(2000, 3, 99)
+    designs = [points(30, 3, seed) for seed in range(8)]
+    fits = [kriging(X, ignition(X)) for X in designs]
+    assert max(fit.parts[0].fit.process.model.y_bend for fit in fits) > 3
+    assert max(fit.mean(X_test).max() for fit in fits) < 3500
+
+
+def test_with_noise_and_a_bend_the_prediction_is_the_mean_of_a_new_run():
+    X = points(400)
+    y = np.exp(4 * X[:, :1] + 0.6 * np.random.default_rng(0).normal(size=(400, 1)))
+    fit = kriging(X, y)
+    assert fit.parts[0].fit.process.model.y_bend > 1
+    assert fit.mean(TEST).mean() == pytest.approx(
+        np.exp(4 * TEST[:, 0] + 0.18).mean(), rel=0.08
+    )  # the median: 16% less
+
+
+@pytest.mark.parametrize("seed", [1, 2, 8, 9, 14, 22])
+def test_the_search_ends_at_the_same_optimum_in_any_units(seed):
+    X = points(20, seed=seed)
+    losses = [kriging(X, unit * wave(X)[:, None]).parts[0].fit.choice.estimate.loss for unit in (1, -1, 1e3)]
+    assert np.ptp(losses) < 3  # the plateau of long lengths lies 10 higher
+
+
 def test_a_peak_whose_logarithm_is_simple_is_fitted_through_it():
     def peak(X):
         return np.exp(-4 * ((X - 0.4) ** 2).sum(axis=1))
 
     X, X_new = sample(140, [(0, 1)] * 4, seed=140), points(200, 4)
-    assert error(GP().fit(X, peak(X)).predict(X_new), peak(X_new)) < 1e-3
+    assert error(kriging(X, peak(X)[:, None]).mean(X_new)[:, 0], peak(X_new)) < 1e-3

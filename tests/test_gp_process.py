@@ -8,7 +8,7 @@ from uq_surrogates.models.kriging.bends import bend, unbend
 from uq_surrogates.models.kriging.fit import farthest_first, sketch
 from uq_surrogates.models.kriging.kernels import Radial, Tree, profile
 from uq_surrogates.models.kriging.likelihood import restricted_likelihood
-from uq_surrogates.models.kriging.process import Model, Process, Sample
+from uq_surrogates.models.kriging.process import Parameters, Process, Sample
 
 TREE = Tree(np.array([[0, 2], [1, 3]]))  # (1, (0, 2))
 KERNELS = [(Radial(), 1), (TREE, 7)]  # and their numbers of settings
@@ -24,7 +24,7 @@ def random_model(kernel, n_settings, bent=True):
     theta = np.random.default_rng(1).normal(size=8 + n_settings)
     theta[-2] = -3
     theta[[3, 4, 5, -1]] *= bent
-    return Model(kernel, theta, 3)
+    return Parameters(kernel, theta, 3)
 
 
 def test_roughness_leads_from_the_gaussian_kernel_to_the_exponential():
@@ -47,7 +47,7 @@ def test_a_process_solves_the_equations_of_ordinary_kriging(kernel):
     model = random_model(*kernel)._replace(theta=np.append(random_model(*kernel).theta[:-1], 0))
     process = Process(model, sample)
     x = np.random.default_rng(2).random((7, 3))
-    z = model.embed(np.vstack([sample.x, x]))[0]
+    z = model.embed(np.vstack([sample.x, x]))
     k = 1 - model.variogram(z, z)
     system = np.ones((21, 21))
     system[:20, :20] = k[:20, :20] + np.diag(process.factor.noise / sample.counts)
@@ -56,12 +56,12 @@ def test_a_process_solves_the_equations_of_ordinary_kriging(kernel):
     weights = np.linalg.solve(system, targets)
     expected = k[20:, 20:] - targets.T @ weights
 
-    assert_allclose(process.mean(x), weights[:20].T @ sample.y, atol=1e-7)
-    covariance, variance = process.covariance(x, x[:3])
+    assert_allclose(process.mean(x), weights[:20].T @ sample.y, atol=1e-10)
+    covariance, variance, _ = process.covariance(x, x[:3])
     assert_allclose(covariance, expected[:, :3], atol=1e-10)
     assert_allclose(variance, expected.diagonal(), atol=1e-10)
     inverse = np.linalg.inv(system)[:20, :20]
-    assert_allclose(process.left_out()[0], inverse @ sample.y / inverse.diagonal()[:, None], atol=1e-6)
+    assert_allclose(process.left_out, inverse @ sample.y / inverse.diagonal()[:, None], atol=1e-6)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -82,11 +82,36 @@ def test_the_likelihoods_gradient_matches_finite_differences(kernel, n, m, repli
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_the_jacobian_matches_finite_differences_beyond_the_runs_too(kernel):
+def test_the_means_gradient_matches_finite_differences(kernel):
     process = Process(random_model(*kernel), random_sample(20, m=2))
-    x = 2 * np.random.default_rng(2).random((30, 3)) - 0.5
-    steps = [process.mean(x + h) - process.mean(x - h) for h in 1e-6 * np.eye(3)]
-    assert_allclose(process.jacobian(x), np.dstack(steps) / 2e-6, atol=1e-5)
+    z = np.random.default_rng(2).random((3, 30))
+
+    def latent(z):
+        return process.latent(process.model.variogram(z, process.z))
+
+    steps = [latent(z + h[:, None]) - latent(z - h[:, None]) for h in 1e-6 * np.eye(3)]
+    assert_allclose(process.gradient(z), np.array(steps) / 2e-6, atol=1e-5)
+
+
+def smooth_rough_and_idle_leaves():
+    """A process without noise, and points within its runs and far beyond."""
+    theta = np.r_[0.5, 0, np.inf, 0.3, 0, 0, -1, 6, 0, 1, -1, 0, 0, -40, 0.5]
+    return Process(Parameters(TREE, theta, 3), random_sample(70)), 2 * np.random.default_rng(2).random((600, 3)) - 0.5
+
+
+def test_the_series_of_the_leaves_are_short_and_exact_to_rounding():
+    process, x = smooth_rough_and_idle_leaves()
+    assert_allclose(process.to_runs(x), process.model.variogram(process.model.embed(x), process.z), rtol=0, atol=1e-14)
+    smooth, rough = process._leaves.series.values()
+    assert 8 < len(smooth) < 24
+    assert len(rough) == 0
+
+
+def test_swapped_means_are_the_means_at_the_swapped_points():
+    process, x = smooth_rough_and_idle_leaves()
+    groups = np.array([[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0]], bool)
+    expected = [process.mean(np.where(group, x[::-1], x)) for group in groups]
+    assert_allclose(process.swapped_means(x, x[::-1], groups), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("a", [-6, 0, 0.3, 6])

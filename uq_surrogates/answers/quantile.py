@@ -68,7 +68,7 @@ def quantile(surface: Surface, q: float) -> QuantileResult:
     value, centres, (_, weights), y = locate(surface, q, rng)
     weights = weights / weights.sum()
     cloud = draw_cloud(min(DOUBT_POINTS, len(y) // 4), centres, rng)
-    belief = Event(surface, value, value).belief(cloud.Z)
+    belief = surface.belief_about_runs(cloud.Z)
     unseen = cloud.weights * unseen_share(surface, cloud.Z)
 
     spread = np.sqrt(weights @ (y - value) ** 2) + cloud.weights @ belief.rms()

@@ -13,7 +13,7 @@ import numpy as np
 from uq_surrogates.core.tables import Array
 
 SLIGHTEST = 1e-7  # derivatives by a lose their digits nearer to 0 than this
-MAX_TURN = 4  # outside [0, 1] a slope changes by at most this factor; from there on, the curve is a straight line
+MAX_TURN = 4  # outside [0, 1] a slope grows by at most this factor; from there on, the curve is a straight line
 
 
 class Bent(NamedTuple):
@@ -41,17 +41,9 @@ def by_amount(u: Array, a: Any) -> Array:
     return -u * slope / np.expm1(-a) - value / a
 
 
-def curved_part(v: Array, a: Any) -> Array:
-    """v, clipped to where `unbend` is still an exponential."""
-    margin = np.log(MAX_TURN) / np.abs(nonzero(a))
-    return np.clip(v, -margin, 1 + margin)
-
-
 def unbend(v: Array, a: Any) -> Bent:
-    """The inverse of bend. Far from [0, 1] it goes on as a straight line."""
+    """The inverse of bend."""
     a = nonzero(a)
     c = np.expm1(a)
-    near = curved_part(v, a)
-    rise = np.expm1(a * near)
-    slope = a / c * (1 + rise)
-    return Bent(rise / c + slope * (v - near), slope)
+    rise = np.expm1(a * v)
+    return Bent(rise / c, a / c * (1 + rise))

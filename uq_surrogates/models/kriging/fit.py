@@ -7,32 +7,32 @@ from scipy import special
 from scipy.spatial.distance import cdist
 
 from uq_surrogates.core.tables import Array, Indices
-from uq_surrogates.models.kriging.bends import bend, curved_part, unbend
+from uq_surrogates.models.kriging.bends import bend
+from uq_surrogates.models.kriging.kernels import Nested, Tree
 from uq_surrogates.models.kriging.optimiser import Estimate, optimise
-from uq_surrogates.models.kriging.process import TINY, Process, Sample, product
+from uq_surrogates.models.kriging.process import FLOOR, Process, Sample, product, rms, strips
 from uq_surrogates.models.kriging.search import (
+    REGROWTH,
     choose,
     radial_start,
-    residuals_of_y,
+    tree_start,
     with_faint_noise,
     without_idle_inputs,
 )
 
-REGROWTH = 1.5  # a refit searches afresh once the runs have grown by this factor
 N_SKETCH = 8  # columns that stand for a wider output in the likelihood
 UNKNOWN_LENGTH = 0.25  # of the spacing of runs that are all equal: doubt returns between them
 
 CROWD_DROP = 0.2  # the runs' spacing falls by this factor as their number doubles; evenly spread, by 0.5 at most
 CROWD_SHARE = 0.25  # fewer runs than this in crowds do no harm
 MIN_SPREAD = 10  # runs, and one more per input, that never count as crowded
-TELLING = 0.7  # crowded runs whose misses are this large beside the others' have something to say
+INFORMATIVE = 0.7  # crowded runs whose misses are this large beside the others' have something to say
 
 # Hyperparameters that have seen every run make leave-one-out errors too small, the more so the more they have learnt.
 OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
 DOUBT = 0.4  # and this much more for the error bars, since the factor itself is uncertain
 MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
 LEVEL = 0.975  # the quantile at which Student's law is matched
-REACH = 2  # standard deviations at which a bent interval is measured
 N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
 NOISE_SCATTER = 2  # times the usual variance, which noise alone gives a few runs by chance
 LOCAL_SHARE = 0.85  # of a variance is set by the misses nearby; the rest allows for trouble that no run has met
@@ -46,10 +46,6 @@ class Choice(NamedTuple):
 
     def is_recent(self, n: int) -> bool:
         return n < REGROWTH * self.n_runs
-
-
-def rms(values: Array, axis: int | None = None) -> Array:
-    return np.sqrt(np.mean(values**2, axis=axis))
 
 
 def farthest_first(x: Array) -> tuple[Indices, int]:
@@ -100,9 +96,9 @@ def decide_among_crowds(sample: Sample, n_spread: int, seed: int, start: Choice 
     """
     choice = decide(sample.take(slice(n_spread)), seed, start)
     if n_spread < len(sample.x):
-        residuals, spread = Process(choice.estimate.model, sample).left_out()
-        misses = residuals / spread
-        if rms(misses[n_spread:]) > TELLING * rms(misses[:n_spread]):
+        process = Process(choice.estimate.model, sample)
+        misses = process.residuals / process.spread
+        if rms(misses[n_spread:]) > INFORMATIVE * rms(misses[:n_spread]):
             return decide(sample, seed, start), len(sample.x)
     return choice, n_spread
 
@@ -112,43 +108,44 @@ class Fit:
 
     A run's *miss* is its leave-one-out residual over the spread predicted for it. `misses` and `left_out`, the honest
     residuals of y, are (n, m). `sigma`, (m,), scales the process's spread to the RMS error to expect, and error bars
-    are `caution` times as wide.
+    are `margin` times as wide.
     """
 
     def __init__(self, sample: Sample, seed: int, start: Choice | None = None) -> None:
         order, n_spread = farthest_first(sample.x)
         sample = sample.take(order)
-        few = sketch(sample)
-        self.choice, n = decide_among_crowds(few, n_spread, seed, start)
-        self.process = Process(without_idle_inputs(self.choice.estimate.model, few), sample)
-        residuals, spread = self.process.left_out()
-        misses = residuals / spread
+        self.sketch = sketch(sample)
+        self.choice, n = decide_among_crowds(self.sketch, n_spread, seed, start)
+        self.process = Process(without_idle_inputs(self.choice.estimate.model, self.sketch), sample)
+        misses = self.process.residuals / self.process.spread
 
         complexity = min(self.choice.estimate.complexity / n, MAX_COMPLEXITY)
         optimism = np.exp(OPTIMISM * complexity)
         likeliest = self.process.sigma * np.sqrt((len(order) - 1) / (n - 1))  # to which a crowd adds nothing
         self.sigma = optimism * np.maximum(rms(misses[:n], axis=0), likeliest)
         # The few largest errors decide the scale, so the interval is Student's, with about √n degrees of freedom.
-        self.caution = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), LEVEL) / special.ndtri(LEVEL)
+        self.margin = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), LEVEL) / special.ndtri(LEVEL)
         given_order = np.argsort(order)
-        self.left_out = optimism * residuals_of_y(self.process.model, sample.y, residuals)[given_order]
+        self.left_out = optimism * self.process.left_out[given_order]
         self.misses = misses[given_order]
 
         # For local_variance: each run's squared miss beside the mean, and the variogram at which "nearby" ends.
-        squares = misses[:n] ** 2 + TINY
-        self._trouble = 1 - LOCAL_SHARE + LOCAL_SHARE * squares / squares.mean(axis=0)
+        squares = misses[:n] ** 2 + FLOOR
+        self._local = np.column_stack([np.ones(n), 1 - LOCAL_SHARE + LOCAL_SHARE * squares / squares.mean(axis=0)])
         z = self.process.z[:, :n]
         nearest = np.sort(self.process.model.variogram(z, z))[:, : 1 + N_NEARBY]
-        self._nearby = np.median(nearest[:, -1]) + TINY
+        self._nearby = max(np.median(nearest[:, -1]), self.process.factor.nugget.min(), FLOOR)
 
     def local_variance(self, g: Array) -> Array:
         """How the variance at some points compares with the usual, (a, m), given their variogram to the runs.
 
         It is a mean of the runs' squared misses, in which only those nearby count for much.
         """
-        closeness = self._nearby / (g[:, : len(self._trouble)] + self._nearby)
-        weights = closeness * closeness * closeness + TINY
-        return product(weights, self._trouble) / weights.sum(axis=1, keepdims=True)
+        sums = np.empty((len(g), self._local.shape[1]))
+        for rows in strips(len(g), len(self._local), 1):
+            distances = g[rows, : len(self._local)] + self._nearby
+            sums[rows] = product(self._nearby / (distances * distances * distances), self._local)
+        return sums[:, 1:] / sums[:, :1]
 
     def noise(self, y: Array) -> Array:
         """The standard deviation of a new run about the prediction y, (a, m)."""
@@ -157,14 +154,21 @@ class Fit:
     def posterior(self, x: Array) -> tuple[Array, Array]:
         """The mean, (a, m), and its error bar. Misses nearby that the noise cannot account for count in it."""
         g = self.process.to_runs(x)
-        y_bend = self.process.model.y_bend
         f = self.process.latent(g)
-        mean = unbend(f, y_bend).value
         local = self.local_variance(g)
         misfit = self.process.factor.noise * np.maximum(local - NOISE_SCATTER, 0)
-        error = self.sigma * np.sqrt(self.process.variance(g)[:, None] * local + misfit)
-        error = np.hypot(error, f - curved_part(f, y_bend))  # the bend goes on straight there, but the output need not
-        if y_bend == 0:
-            return mean, self.caution * error
-        longer_side = unbend(f + np.copysign(REACH * self.caution * error, y_bend), y_bend).value - mean
-        return mean, np.abs(longer_side) / REACH
+        error = self.sigma * np.sqrt(self.process.variance(*self.process.explain(g))[:, None] * local + misfit)
+        error = self.margin * np.hypot(error, f - self.process.trusted(f))
+        mean = self.process.output(f).value
+        if self.process.model.y_bend:  # the longer side of two standard deviations, straight where f is not trusted
+            end = self.process.trusted(f) + np.copysign(2 * error, self.process.model.y_bend)
+            value, slope = self.process.output(end)
+            return mean, (np.abs(value - mean) + slope * np.abs(end - self.process.trusted(end))) / 2
+        return mean, error
+
+    def tree(self, seed: int) -> Nested:
+        """The kernel's own, or the one that a radial kernel's mean suggests."""
+        estimate = self.choice.estimate
+        if estimate.model.d > 1 and not isinstance(estimate.model.kernel, Tree):
+            estimate = tree_start(estimate, self.sketch, seed)
+        return getattr(estimate.model.kernel, "nested", 0)

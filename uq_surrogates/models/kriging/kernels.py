@@ -93,6 +93,7 @@ class Tree:
         for left, right in self.merges:
             pairs.append((pairs[left], pairs[right]))
             below.append(below[left] | below[right])
+        self.root = len(pairs) - 1
         self.nested = pairs[-1]
         self.groups = set(below)
         self.even = np.log([len(below[left]) / len(below[right]) for left, right in self.merges])
@@ -100,35 +101,43 @@ class Tree:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tree) and self.groups == other.groups
 
-    def unpack(self, settings: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """The roughnesses (d, 1, 1), then w, 1 - w, p and 1 - p, none of which loses digits near 0."""
-        d = len(self.merges) + 1
-        coupling = settings[d : 2 * d - 1]
-        balance = settings[2 * d - 1 :] + self.even
-        return np.exp(settings[:d])[:, None, None], expit(coupling), expit(-coupling), expit(balance), expit(-balance)
+    def unpack(self, settings: Array) -> tuple[Array, Array, Array, Array]:
+        """w, 1 - w, p and 1 - p, none of which loses digits near 0."""
+        couplings, balances = settings[len(self.merges) + 1 :].reshape(2, -1)
+        balances = balances + self.even
+        return expit(couplings), expit(-couplings), expit(balances), expit(-balances)
+
+    def join(self, leaves: dict[int, Array], settings: Array, others: dict[int, Array] | None = None) -> dict[int, Any]:
+        """The variograms of these leaves and of the nodes above them. Any other node's is in `others`, or else 0."""
+        w, not_w, p, not_p = self.unpack(settings)
+        nodes: dict[int, Any] = (others or {}) | leaves
+        changed = set(leaves)
+        for i, (left, right) in enumerate(self.merges):
+            if left in changed or right in changed:
+                g = nodes.get(right, 0.0) * -w[i]
+                g += w[i] + not_w[i] * p[i]
+                g *= nodes.get(left, 0.0)
+                g += nodes.get(right, 0.0) * (w[i] + not_w[i] * not_p[i])
+                nodes[len(self.merges) + 1 + i] = g
+                changed.add(len(self.merges) + 1 + i)
+        return nodes
 
     def variogram(self, za: Array, zb: Array, settings: Array) -> Array:
-        roughness, w, not_w, p, not_p = self.unpack(settings)
         used = np.flatnonzero(za.any(axis=1) | zb.any(axis=1))  # an infinite length makes z and the leaf 0
         steps = za[used, :, None] - zb[used, None]
-        leaves = dict(zip(used.tolist(), profile(np.square(steps, out=steps), roughness[used]), strict=True))
-        nodes: list[Any] = [leaves.get(leaf, 0.0) for leaf in range(len(za))]
-        for (left, right), wi, u, v in zip(self.merges, w, w + not_w * p, w + not_w * not_p, strict=True):
-            nodes.append(nodes[left] * (u - wi * nodes[right]) + v * nodes[right])
-        return np.broadcast_to(nodes[-1], steps.shape[1:])
+        leaves = profile(np.square(steps, out=steps), np.exp(settings[used, None, None]))
+        return self.join(dict(zip(used.tolist(), leaves, strict=True)), settings).get(self.root, 0)
 
     def slopes(self, za: Array, zb: Array, settings: Array) -> Slopes:
         """One sweep up the tree for the values, and one down for the derivative of the root by each node."""
-        roughness, w, not_w, p, not_p = self.unpack(settings)
-        u = w + not_w * p
-        v = w + not_w * not_p
         d = len(za)
         steps = za[:, :, None] - zb[:, None]
-        leaves, by_distance, by_roughness = profile_slopes(steps**2, roughness)
-        nodes = list(leaves)
-        for i, (left, right) in enumerate(self.merges):
-            nodes.append(nodes[left] * (u[i] - w[i] * nodes[right]) + v[i] * nodes[right])
+        leaves, by_distance, by_roughness = profile_slopes(steps**2, np.exp(settings[:d, None, None]))
+        nodes = self.join(dict(enumerate(leaves)), settings)
 
+        w, not_w, p, not_p = self.unpack(settings)
+        u = w + not_w * p
+        v = w + not_w * not_p
         by_node = np.empty((2 * d - 1, *leaves.shape[1:]))
         by_setting = np.empty((3 * d - 2, *leaves.shape[1:]))
         by_node[-1] = 1
@@ -142,7 +151,4 @@ class Tree:
         np.multiply(by_node[:d], by_roughness, out=by_setting[:d])
         steps *= by_distance
         steps *= by_node[:d]
-        return Slopes(nodes[-1], steps, by_setting)
-
-
-Kernel = Radial | Tree
+        return Slopes(nodes[self.root], steps, by_setting)

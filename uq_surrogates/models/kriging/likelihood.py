@@ -7,7 +7,7 @@ from scipy.linalg import blas
 
 from uq_surrogates.core.tables import Array
 from uq_surrogates.models.kriging.bends import SLIGHTEST, bend, by_amount, nonzero
-from uq_surrogates.models.kriging.process import TINY, Factor, Model, Sample, lower_tiles, product
+from uq_surrogates.models.kriging.process import FLOOR, Factor, Parameters, Sample, lower_tiles, product
 
 
 class Loss(NamedTuple):
@@ -17,7 +17,7 @@ class Loss(NamedTuple):
     smoothing: float  # the degrees of freedom, of n, that the noise takes from the mean
 
 
-def sweep(model: Model, z: Array, moves: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
+def sweep(model: Parameters, z: Array, moves: Array, P: Array, vectors: Array) -> tuple[Array, Array]:
     """tr(P dG), (p,), and dG `vectors`, (p, n, k), for each derivative dG of the variogram between the points z.
 
     The derivatives are along `moves` of the points, (kinds, d, n), one input at a time, and then by the kernel's
@@ -41,7 +41,7 @@ def sweep(model: Model, z: Array, moves: Array, P: Array, vectors: Array) -> tup
     return traces, products
 
 
-def restricted_likelihood(model: Model, sample: Sample) -> Loss:
+def restricted_likelihood(model: Parameters, sample: Sample) -> Loss:
     """Minus the log likelihood of N runs at n points, with f's mean and variance eliminated.
 
         loss = ((N - 1) log q + log|K| + (N - n) log noise) / 2 - Σ log bend'(y),   q = fᵀ P f + scatter / noise
@@ -51,19 +51,19 @@ def restricted_likelihood(model: Model, sample: Sample) -> Loss:
     n = len(sample.x)
     freedom = sample.counts.sum() - 1
     repeats = freedom + 1 - n
-    z = model.embed(sample.x)[0]
+    z = model.embed(sample.x)
     factor = Factor(model, z, sample.counts)
     f, df_dy = bend(sample.y, model.y_bend)
     white = factor.whiten(f)
     residuals = np.append(white, np.sqrt(sample.scatter.sum() / factor.noise))
-    q = np.sum(residuals**2) + TINY
+    q = np.sum(residuals**2) + FLOOR
     log_determinant = 2 * np.log(factor.L.diagonal()).sum() - np.log(n * factor.scale) + repeats * np.log(factor.noise)
     value = freedom * (np.log(q) / 2 - np.log(df_dy).mean()) + log_determinant / 2
 
     # For each hyperparameter: the derivative of the log determinant, and the `pushes` dK P f. K moves against the
     # variogram, and its nugget grows with the variogram's mean. The bend of y moves f instead.
     alpha = factor.weigh(white)
-    P = factor.precision()
+    P = blas.dsyrk(1.0, factor.root_of_precision(), trans=True, lower=True)
     dz_da = by_amount(sample.x, model.x_bends).T / np.exp(model.log_lengths)[:, None]
     traces, products = sweep(model, z, np.stack([-z, dz_da]), P, np.column_stack([alpha, np.ones(n)]))
     growth = products[:, :, -1].mean(axis=1) / (n * factor.scale)  # of the log scale, and so of the log nugget

@@ -8,7 +8,7 @@ from scipy.linalg import lapack
 from uq_surrogates.core.tables import Array, Mask
 from uq_surrogates.models.kriging.kernels import Tree
 from uq_surrogates.models.kriging.likelihood import Loss, restricted_likelihood
-from uq_surrogates.models.kriging.process import EPS, Model, Sample, product
+from uq_surrogates.models.kriging.process import EPS, Parameters, Sample, product
 
 
 class Prior(NamedTuple):
@@ -27,7 +27,7 @@ LOG_ROUGHNESS = Prior(0, 2, 1.5, 12)
 COUPLING = Prior(0, 3, 2, 30)  # wide, since exact sums and products are common
 BALANCE = Prior(0, 2, 2, 30)
 LOG_NOISE = Prior(-17, 1e3, 4.5, 23)  # flat, but for the lean
-Y_BEND = Prior(0, 1, 1, 8)
+Y_BEND = Prior(0, 1, 1, 20)
 FREEDOM = 4  # of Student's t
 NOISE_LEAN = 0.03  # loss per unit of log noise: no noise at all is about three times as likely as much of it
 PLATEAU = 0.1  # an output with this share of its runs at one extreme is clipped, and a bend would put its pole there
@@ -43,7 +43,7 @@ RIDGE = 0.01  # keeps the Hessian invertible where nothing is known
 
 
 class Estimate(NamedTuple):
-    model: Model
+    model: Parameters
     bent: bool  # whether the bends may move
     loss: float = np.inf  # minus the log of the likelihood times the prior
     complexity: float = 0  # the log of the ratio of prior to posterior volume: Occam's factor, by Laplace's method

@@ -1,73 +1,48 @@
 """A code's outputs, parted among kernels. Everything here is scaled to [0, 1]."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from uq_surrogates.core.model import MAX_VECTOR
-from uq_surrogates.core.tables import Array, Indices
-from uq_surrogates.models.kriging.fit import Choice, Fit, rms, sketch
-from uq_surrogates.models.kriging.kernels import Nested, Tree
-from uq_surrogates.models.kriging.process import TINY, Sample
-from uq_surrogates.models.kriging.search import tree_start
-from uq_surrogates.models.kriging.tails import NO_SQUEEZE, Squeeze, find_squeeze
+from uq_surrogates.core.tables import Indices
+from uq_surrogates.models.kriging.fit import Fit
+from uq_surrogates.models.kriging.process import FLOOR, Sample, rms
+from uq_surrogates.models.kriging.tails import Tails, compress, find_tails
 
 WORTH_A_KERNEL = 1.5  # times less error
 RESOLVED = 1e-5  # of an output's range: an error that is not worth another kernel
 NEGLIGIBLE = 1e-3  # the share of an output's error by which it must differ from the others'
 
 
-class Part:
+class Part(NamedTuple):
     """The outputs, by their `columns`, that share a kernel."""
 
-    def __init__(self, sample: Sample, columns: Indices, squeeze: Squeeze, seed: int, start: Choice | None) -> None:
-        self.columns = columns
-        self.squeeze = squeeze
-        self.sample = sample.outputs(columns)._replace(x=squeeze(sample.x).value)
-        self.fit = Fit(self.sample, seed, start)
+    columns: Indices
+    tails: Tails
+    fit: Fit
 
     @property
     def error(self) -> float:
         return float(rms(self.fit.left_out))
 
-    def mean(self, x: Array) -> Array:
-        return self.fit.process.mean(self.squeeze(x).value)
-
-    def posterior(self, x: Array) -> tuple[Array, Array]:
-        return self.fit.posterior(self.squeeze(x).value)
-
-    def covariance(self, xa: Array, xb: Array) -> tuple[Array, Array, float]:
-        """Between xa and xb, (a, b); the variance at xa, (a,); and the nugget of a run, all in one unit."""
-        process = self.fit.process
-        covariance, variance = process.covariance(self.squeeze(xa).value, self.squeeze(xb).value)
-        return covariance, variance, process.factor.noise + process.factor.jitter
-
-    def tree(self, seed: int) -> Nested:
-        """The kernel's own, or the one that a radial kernel's mean suggests."""
-        estimate = self.fit.choice.estimate
-        if estimate.model.d > 1 and not isinstance(estimate.model.kernel, Tree):
-            estimate = tree_start(estimate, sketch(self.sample), seed)
-        return getattr(estimate.model.kernel, "nested", 0)
-
 
 def fit_part(sample: Sample, columns: Indices, seed: int, start: Part | None = None) -> Part:
-    """With heavy-tailed inputs as they are or squeezed, whichever predicts better."""
+    """With heavy-tailed inputs as they are or compressed, whichever predicts better."""
+    sample = sample.outputs(columns)
     if start is not None and start.fit.choice.is_recent(len(sample.x)):
-        return Part(sample, columns, start.squeeze, seed, start.fit.choice)
-    plain = Part(sample, columns, NO_SQUEEZE, seed, None)
-    squeeze = find_squeeze(sample.x)
-    if squeeze is NO_SQUEEZE:
-        return plain
-    squeezed = Part(sample, columns, squeeze, seed, None)
-    return squeezed if squeezed.error < plain.error else plain
-
-
-def unit_misses(part: Part) -> Array:
-    return part.fit.misses / (np.linalg.norm(part.fit.misses, axis=0) + TINY)
+        return start._replace(fit=Fit(sample._replace(x=compress(sample.x, start.tails)), seed, start.fit.choice))
+    plain = Part(columns, {}, Fit(sample, seed))
+    if tails := find_tails(sample.x):
+        compressed = Part(columns, tails, Fit(sample._replace(x=compress(sample.x, tails)), seed))
+        return compressed if compressed.error < plain.error else plain
+    return plain
 
 
 def split(sample: Sample, part: Part, seed: int) -> list[Part]:
     """The outputs that miss as most do and the others, each with a kernel, if either group gains by it. Else none."""
     errors = rms(part.fit.left_out, axis=0)
-    misses = unit_misses(part)
+    misses = part.fit.misses / (np.linalg.norm(part.fit.misses, axis=0) + FLOOR)
     typical = np.abs(np.linalg.svd(misses, full_matrices=False)[2][0]).argmax()
     likeness = np.abs(misses[:, typical] @ misses)
     varying = errors > 0

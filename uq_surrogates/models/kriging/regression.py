@@ -1,21 +1,20 @@
 """Gaussian processes in physical units, whatever the number of outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from uq_surrogates.core.model import Belief, Kernel, Regression
 from uq_surrogates.core.repeats import Table
-from uq_surrogates.core.tables import CHUNK_NUMBERS, Array, chunks, own_size, varies
+from uq_surrogates.core.tables import Array, Mask, chunks, own_size, varies
 from uq_surrogates.models.kriging.kernels import Nested
 from uq_surrogates.models.kriging.parts import Part, fit_parts
 from uq_surrogates.models.kriging.process import Sample
+from uq_surrogates.models.kriging.tails import Tails, compress
 
 MAX_RUNS = 2000  # a fit takes time n³ and memory n²
 MAX_FEATURES = 100  # inputs
-WORK_ARRAYS = 8  # about as many arrays, of a number per point and run, should stay in the cache together
-MIN_ROWS = 256  # for BLAS to gain speed
 
 
 def renumbered(tree: Nested, columns: list[int]) -> Nested:
@@ -42,35 +41,42 @@ class Kriging(Regression):
 
         y = (table.Y - self.y_low) / self.y_unit * ~self.constant
         scatter = table.scatter / self.y_unit / self.y_unit * ~self.constant
-        sample = Sample(self.scale(table.X), y, table.counts, scatter)
+        sample = Sample(self.scale(table.X, {}), y, table.counts, scatter)
         same_inputs = start is not None and np.array_equal(start.used, self.used)
         self.parts: list[Part] = fit_parts(sample, seed, start.parts if start and same_inputs else None)
         self.left_out = np.empty_like(y)
         self.margin = np.empty(self.m)
         for part in self.parts:
             self.left_out[:, part.columns] = part.fit.left_out * self.y_unit[part.columns]
-            self.margin[part.columns] = part.fit.caution
+            self.margin[part.columns] = part.fit.margin
 
-    def scale(self, X: Array) -> Array:
-        return (X - self.x_low)[:, self.used] / self.x_unit
+    def scale(self, X: Array, tails: Tails) -> Array:
+        return compress((X - self.x_low)[:, self.used] / self.x_unit, tails)
 
     def _pieces(self, X: Array) -> Iterator[tuple[slice, Part, Array]]:
         """Each part, with a few rows of X at a time, scaled."""
-        for rows in chunks(len(X), min(WORK_ARRAYS * self.n_runs, CHUNK_NUMBERS // MIN_ROWS)):
-            for part in self.parts:
-                yield rows, part, self.scale(X[rows])
+        for part in self.parts:
+            x = self.scale(X, part.tails)
+            for rows in chunks(len(X), 4 * self.n_runs):
+                yield rows, part, x[rows]
 
     def mean(self, X: Array) -> Array:
-        """The predicted outputs, (n, m)."""
-        y = np.empty((len(X), len(self.y_low)))
+        y = np.empty((len(X), self.m))
         for rows, part, x in self._pieces(X):
-            y[rows, part.columns] = part.mean(x)
+            y[rows, part.columns] = part.fit.process.mean(x)
         return self.y_low + self.y_unit * y
+
+    def swapped_means(self, A: Array, B: Array, groups: Sequence[Mask]) -> Iterator[Array]:
+        y = np.empty((len(groups), len(A), self.m))
+        groups = [group[self.used] for group in groups]
+        for (rows, part, xa), (_, _, xb) in zip(self._pieces(A), self._pieces(B), strict=True):
+            y[:, rows, part.columns] = part.fit.process.swapped_means(xa, xb, groups)
+        return iter(self.y_low + self.y_unit * y)
 
     def belief(self, X: Array) -> Belief:
         y, std = np.empty((2, len(X), self.m))
         for rows, part, x in self._pieces(X):
-            y[rows, part.columns], std[rows, part.columns] = part.posterior(x)
+            y[rows, part.columns], std[rows, part.columns] = part.fit.posterior(x)
         return Belief.normal(self.y_low + self.y_unit * y, self.y_unit * std)
 
     def noise(self, X: Array, mean: Array) -> Array:
@@ -81,13 +87,16 @@ class Kriging(Regression):
         return self.y_unit * noise
 
     def kernels(self, A: Array, B: Array) -> list[Kernel]:
-        return [Kernel(part.columns, *part.covariance(self.scale(A), self.scale(B))) for part in self.parts]
+        return [
+            Kernel(columns, *fit.process.covariance(self.scale(A, tails), self.scale(B, tails)))
+            for columns, tails, fit in self.parts
+        ]
 
     @cached_property
     def tree(self) -> Nested:
         """The inputs as nested pairs, joined in the order of their interactions in the hardest output."""
         hardest = max(self.parts, key=lambda part: part.error)
-        tree = renumbered(hardest.tree(self.seed), np.flatnonzero(self.used).tolist())
+        tree = renumbered(hardest.fit.tree(self.seed), np.flatnonzero(self.used).tolist())
         for column in np.flatnonzero(~self.used).tolist():
             tree = tree, column
         return tree

@@ -11,11 +11,10 @@ import numpy as np
 from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 
-from uq_surrogates.core.tables import Array
-from uq_surrogates.models.kriging.bends import bend, unbend
+from uq_surrogates.models.kriging.bends import bend
 from uq_surrogates.models.kriging.kernels import Radial, Tree
 from uq_surrogates.models.kriging.optimiser import Y_BEND, Estimate, log_diagonal, optimise
-from uq_surrogates.models.kriging.process import EPS, TINY, Factor, Model, Process, Sample
+from uq_surrogates.models.kriging.process import EPS, FLOOR, Parameters, Process, Sample, rms
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ MUCH_NOISE = -2  # the log noise of the first start: it can fall from there, but
 LITTLE_NOISE = -6  # that of the starts from short lengths
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
 WEAK_COUPLING = -4  # a logit: 2% product
-SKEWED = 0.1  # in log likelihood per run, which another bend would gain if the runs were independent
+SKEWED = 0.05  # in log likelihood per run, which a bend would gain if the runs were independent
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 # Leave-one-out errors, over the standard deviation:
@@ -60,15 +59,9 @@ def better(simpler: Candidate, rival: Candidate) -> Candidate:
     return rival if rival.lead_over(simpler) > 0 else simpler
 
 
-def residuals_of_y(model: Model, y: Array, residuals: Array) -> Array:
-    """Residuals of f at the runs, as residuals of y."""
-    return y - unbend(bend(y, model.y_bend).value - residuals, model.y_bend).value
-
-
-def left_out_error(model: Model, sample: Sample) -> float:
+def left_out_error(model: Parameters, sample: Sample) -> float:
     """The RMS leave-one-out error of y, over its standard deviation."""
-    residuals = residuals_of_y(model, sample.y, Process(model, sample).left_out()[0])
-    return np.sqrt((np.mean(residuals**2, axis=0).sum() + TINY) / (sample.y.var(axis=0).sum() + TINY))
+    return np.sqrt((np.mean(Process(model, sample).left_out ** 2) + FLOOR) / (sample.y.var(axis=0).mean() + FLOOR))
 
 
 def trial(sample: Sample, start: Estimate) -> Candidate:
@@ -82,7 +75,7 @@ def trial(sample: Sample, start: Estimate) -> Candidate:
 
 def radial_start(d: int, log_length: float, log_noise: float = LITTLE_NOISE) -> Estimate:
     theta = np.r_[np.full(d, log_length), np.zeros(d + 1), log_noise, 0]
-    return Estimate(Model(Radial(), theta, d), bent=False)
+    return Estimate(Parameters(Radial(), theta, d), bent=False)
 
 
 def tree_start(estimate: Estimate, sample: Sample, seed: int) -> Estimate:
@@ -94,22 +87,20 @@ def tree_start(estimate: Estimate, sample: Sample, seed: int) -> Estimate:
     """
     n, d = sample.x.shape
     model = estimate.model
-    unbent = model._replace(theta=np.append(model.theta[:-1], 0))
-    process = Process(unbent, sample._replace(y=bend(sample.y, model.y_bend).value))  # its mean is f, not y
-    here, there = sample.x[np.random.default_rng(seed).integers(n, size=(2, N_PROBES))]
-    slopes = process.jacobian(here)
-    moved = np.where(np.eye(d, dtype=bool)[:, None], there, here)  # (d, probes, d): one input at a time
-    changes = process.jacobian(moved.reshape(-1, d)).reshape(d, *slopes.shape) - slopes
-    relative = np.sqrt(np.mean(changes**2, axis=(1, 2)) / (np.mean(slopes**2, axis=(0, 1)) + TINY))
+    process = Process(model, sample)
+    here, there = process.z[:, np.random.default_rng(seed).integers(n, size=(2, N_PROBES))].swapaxes(0, 1)
+    slopes = process.gradient(here)
+    changes = [rms(process.gradient(np.where(moved[:, None], there, here)) - slopes, (1, 2)) for moved in np.eye(d)]
+    relative = changes / (rms(slopes, (1, 2)) + FLOOR)
     interactions = squareform(relative * relative.T, checks=False)
     links = linkage(interactions.max() - interactions, "average")
     couplings = np.log(np.clip(interactions.max() - links[:, 2], np.sqrt(EPS), np.exp(WEAK_COUPLING))) - WEAK_COUPLING
     roughnesses = np.broadcast_to(model.settings[:d], d)
     theta = np.r_[model.theta[: 2 * d], roughnesses, couplings, np.zeros(d - 1), model.theta[-2:]]
-    return Estimate(Model(Tree(links[:, :2].astype(int)), theta, d), estimate.bent)
+    return Estimate(Parameters(Tree(links[:, :2].astype(int)), theta, d), estimate.bent)
 
 
-def additive_start(sample: Sample, model: Model) -> Estimate:
+def additive_start(sample: Sample, model: Parameters) -> Estimate:
     """Nearly a sum on the model's tree, at the best of a few short lengths."""
     n, d = sample.x.shape
     others = np.r_[np.zeros(2 * d), np.full(d - 1, WEAK_COUPLING), np.zeros(d - 1), LITTLE_NOISE, 0]
@@ -121,25 +112,26 @@ def additive_start(sample: Sample, model: Model) -> Estimate:
 def with_faint_noise(sample: Sample, estimate: Estimate) -> Estimate:
     """A start for other runs than the estimate's own. A noise that has fallen to 0 has no gradient to come back by."""
     model = estimate.model
-    factor = Factor(model, model.embed(sample.x)[0], sample.counts)
+    process = Process(model, sample)
     theta = model.theta.copy()
-    theta[-2] = max(theta[-2], np.log(FAINT_NOISE / factor.precision().diagonal().max() / factor.scale))
+    theta[-2] = max(theta[-2], np.log(FAINT_NOISE * process.spread.min() ** 2 / process.factor.scale))
     return Estimate(model._replace(theta=theta), estimate.bent)
 
 
 def search_bends(sample: Sample, straight: Candidate) -> Candidate:
-    """The best with bends. A very skewed output also starts from the bend that makes it most nearly normal."""
+    """The best with bends. A skewed output also starts from the bend that makes it most nearly normal."""
     bent = trial(sample, straight.estimate._replace(bent=True))
     found = bent.estimate.model.y_bend
-    if found == 0:  # it may not move
+    if found == 0 or not sample.y.any():  # it may not move
         return bent
-    amounts = np.append(np.arange(1 - Y_BEND.limit, Y_BEND.limit), found)
+    amounts = np.arange(-Y_BEND.limit / 2, Y_BEND.limit / 2 + 1)
     values, slopes = bend(sample.y, amounts)  # (n, amounts)
-    likelihoods = np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) + TINY)
-    if likelihoods.max() < likelihoods[-1] + SKEWED:
+    gains = np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) / sample.y.std())
+    normal = amounts[gains.argmax()]
+    if gains.max() < SKEWED or abs(normal - found) < 3 / 2:
         return bent
     model = straight.estimate.model
-    theta = np.r_[model.theta[:-2], LITTLE_NOISE, amounts[likelihoods.argmax()]]
+    theta = np.r_[model.theta[:-2], LITTLE_NOISE, normal]
     return better(bent, trial(sample, Estimate(model._replace(theta=theta), bent=True)))
 
 
@@ -174,19 +166,18 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
     return [radial, tree]
 
 
-def without_idle_inputs(model: Model, sample: Sample) -> Model:
+def without_idle_inputs(model: Parameters, sample: Sample) -> Parameters:
     """Infinite lengths for the inputs whose effects together are lost in the error, so that a tree predicts quicker."""
     n, d = sample.x.shape
     if n < SEARCH_RUNS[0] or isinstance(model.kernel, Radial):  # few runs show too little of what an input does
         return model
-    error = left_out_error(model, sample)
-    slopes = Process(model, sample).jacobian(sample.x[:: 1 + n // N_PROBES])
-    effects = np.mean(slopes**2, axis=0).sum(axis=0) * sample.x.var(axis=0) / sample.y.var(axis=0).sum()
+    process = Process(model, sample)
+    effects = (rms(process.gradient(process.z[:, :: 1 + n // N_PROBES]), (1, 2)) * process.z.std(axis=1)) ** 2
     order = np.argsort(effects)[: d - 1]
     theta = model.theta.copy()
-    theta[order[np.cumsum(effects[order]) < (IDLE * error) ** 2]] = np.inf
+    theta[order[np.cumsum(effects[order]) < (IDLE * rms(process.residuals)) ** 2]] = np.inf
     pruned = model._replace(theta=theta)
-    return pruned if left_out_error(pruned, sample) < np.hypot(1, IDLE) * error else model
+    return pruned if rms(Process(pruned, sample).left_out) < np.hypot(1, IDLE) * rms(process.left_out) else model
 
 
 def choose(sample: Sample, seed: int) -> Estimate:
