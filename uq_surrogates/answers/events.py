@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special
-from scipy.cluster.vq import vq
 from scipy.spatial.distance import cdist
 
 from uq_surrogates.core.inputs import quasi_uniform
@@ -19,11 +18,12 @@ Margins = Callable[[Array], Array]  # from scores (n, d) to how far each output 
 
 WIDENINGS = np.array([0, 1.8, 3.6])  # the parts at the origin have a standard deviation of 1 + this / √d
 SEARCH_POINTS = 4096  # in each round of the search
-SPREADS = (2.5, 1.8, 1.3, 1)  # of the scores in its first rounds: under wider laws, no region is rare
+SPREADS = (2.5, 1.8, 1.3, 1, 1)  # of the scores in its first rounds: under wider laws, no region is rare
 MAX_ROUNDS = 10  # a round gains a factor of ten or more in rarity
 ELITE = 0.02  # the share of a round's points, those nearest to the event, on which the next is centred at least
 N_CENTRES = 12  # for one output's event
-LLOYD_STEPS = 4  # of k-means: the centres need only be near their regions
+LLOYD_STEPS = 8  # of k-means: the centres need only be near their regions
+SOFTNESS = 2  # the variance of a cluster: under it, the centres within one region run together
 TEMPER = 0.5  # weights are raised to this power in clustering, so that a lesser region keeps a centre
 COMMON = 0.05  # an event of this probability needs no search
 MAX_SEARCHES = 8  # outputs whose events are searched for, spread from the rarest to the least rare
@@ -42,7 +42,11 @@ def draw_cloud(n: int, centres: Array, rng: np.random.Generator) -> Cloud:
     shares = np.r_[np.full(len(WIDENINGS), 1 / len(WIDENINGS)), np.full(k, 1 / max(k, 1))]
     counts = np.ceil(n * shares / shares.sum()).astype(int)
     part = np.repeat(np.arange(len(means)), counts)  # a stretch of a Sobol sequence is evenly spread too
-    Z = means[part] + widths[part, None] * special.ndtri(quasi_uniform(len(part), d, rng))
+    steps = special.ndtri(quasi_uniform(len(part), d, rng))
+    # A reflection turns the first and most even coordinate towards the centre, along which the event changes most.
+    mirrors = (means + np.copysign(np.linalg.norm(means, axis=1), means[:, 0])[:, None] * np.eye(1, d))[part]
+    steps -= mirrors * (2 * np.sum(mirrors * steps, axis=1) / (np.sum(mirrors**2, axis=1) + TINY))[:, None]
+    Z = means[part] + widths[part, None] * steps
 
     def log_density(Z: Array) -> Array:
         exponents = np.log(counts) - d * np.log(widths) - cdist(Z, means, "sqeuclidean") / (2 * widths**2)
@@ -53,7 +57,7 @@ def draw_cloud(n: int, centres: Array, rng: np.random.Generator) -> Cloud:
 
 
 def centres_of(Z: Array, weights: Array) -> Array:
-    """Up to N_CENTRES centres of the weighted points: k-means, from a start that misses no distant region."""
+    """Up to N_CENTRES centres of the weighted points: soft k-means, from a start that misses no distant region."""
     weights = weights**TEMPER + TINY
     centres = Z[[weights.argmax()]]
     distances = np.full(len(Z), np.inf)
@@ -61,10 +65,11 @@ def centres_of(Z: Array, weights: Array) -> Array:
         distances = np.minimum(distances, cdist(Z, centres[-1:], "sqeuclidean")[:, 0])
         centres = np.vstack([centres, Z[np.argmax(weights * distances)]])
     for _ in range(LLOYD_STEPS):
-        members = (vq(Z, centres)[0] == np.arange(len(centres))[:, None]) * weights
-        members = members[members.any(axis=1)]
+        distances = cdist(centres, Z, "sqeuclidean")
+        members = np.exp((distances.min(axis=0) - distances) / (2 * SOFTNESS))
+        members = members * (weights / members.sum(axis=0)) + TINY
         centres = members @ Z / members.sum(axis=1, keepdims=True)
-    return centres
+    return centres[~np.tril(cdist(centres, centres) < 1, -1).any(axis=1)]
 
 
 def find_event(margins: Margins, d: int, rng: np.random.Generator) -> Array:
@@ -86,8 +91,8 @@ def find_event(margins: Margins, d: int, rng: np.random.Generator) -> Array:
             margin = margins(spread * Z)[:, output]
             level = max(np.quantile(margin, ELITE), 0)
             elite = margin < level if (margin < level).any() else margin <= level  # a plateau shows no way down
-            centres = centres_of(spread * Z[elite], weights[elite])
-            if level == 0 and spread == 1:
+            centres = spread * centres_of(Z[elite], weights[elite])
+            if level == 0 and round >= len(SPREADS) - 1:
                 break
         found.append(centres)
     return np.vstack(found)

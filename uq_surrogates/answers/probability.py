@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from uq_surrogates.answers.events import Cloud, Margins, draw_cloud, find_event
+from uq_surrogates.answers.integrals import N_REPLICATES, STUDENT
 from uq_surrogates.answers.results import Result
 from uq_surrogates.core.inputs import quasi_uniform
 from uq_surrogates.core.laws import REACH
@@ -16,7 +17,7 @@ from uq_surrogates.core.surface import Surface
 from uq_surrogates.core.tables import TINY, Array, Indices, chunks
 from uq_surrogates.design.goals import EXPLORE, Goal, Question
 
-COUNT_POINTS = 2**16  # on which the predictions are counted
+COUNT_POINTS = 2**15  # on which the predictions are counted
 DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
@@ -117,14 +118,13 @@ def probability(surface: Surface, above: Any, below: Any) -> ProbabilityResult:
     rng = np.random.default_rng(surface.seed)
     rare, centres = event.search(rng)
 
-    Z, weights = draw_cloud(COUNT_POINTS, centres, rng)
-    weights /= weights.sum()
-    value, squares = np.zeros((2, surface.m))
-    for rows in chunks(len(Z), surface.width):
-        inside = event.holds(surface.runs(Z[rows]))
-        value += weights[rows] @ inside
-        squares += weights[rows] ** 2 @ inside
-    sampling = np.sqrt(np.maximum(squares * (1 - value) ** 2 + (weights @ weights - squares) * value**2, 0))
+    counts = np.zeros((N_REPLICATES, surface.m))
+    for count in counts:
+        Z, weights = draw_cloud(COUNT_POINTS // N_REPLICATES, centres, rng)
+        for rows in chunks(len(Z), surface.width):
+            count += weights[rows] @ (event.holds(surface.runs(Z[rows])) == rare)
+    value = np.where(rare, counts.mean(axis=0), 1 - counts.mean(axis=0))
+    sampling = STUDENT * counts.std(axis=0, ddof=1) / np.sqrt(N_REPLICATES)
 
     miscounted, unseen = event.standard_errors(draw_cloud(DOUBT_POINTS, centres, rng), rare)
     errors = miscounted + sampling + unseen * np.array([~rare, rare])

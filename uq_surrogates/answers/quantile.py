@@ -54,7 +54,7 @@ def locate(surface: Surface, q: float, rng: np.random.Generator) -> tuple[Array,
     for n in SEARCH_POINTS, SEARCH_POINTS, COUNT_POINTS:
         cloud = draw_cloud(min(n, most), centres, rng)
         y = surface.runs(cloud.Z)
-        value = weighted_quantile(y, cloud.weights / cloud.weights.sum(), q)
+        value = weighted_quantile(y, cloud.weights, q)
         if n < COUNT_POINTS:
             beyond = Event(surface, np.full(surface.m, -np.inf), value).margins(np.full(surface.m, q <= 0.5))
             centres = find_event(beyond, surface.n_scores, rng)
@@ -66,7 +66,6 @@ def quantile(surface: Surface, q: float) -> QuantileResult:
         raise ValueError(f"q must be one probability between {UNRESOLVED:g} and 1 - {UNRESOLVED:g}, not {q!r}")
     rng = np.random.default_rng(surface.seed)
     value, centres, (_, weights), y = locate(surface, q, rng)
-    weights = weights / weights.sum()
     cloud = draw_cloud(min(DOUBT_POINTS, len(y) // 4), centres, rng)
     belief = surface.belief_about_runs(cloud.Z)
     unseen = cloud.weights * unseen_share(surface, cloud.Z)
