@@ -46,7 +46,7 @@ def new_column(node: Node) -> Array | None:
 
 def stale(nodes: list[Node]) -> Iterator[Node]:
     """Each node that has grown since its last probe, or whose parent has. That probe is cleared."""
-    for node in nodes[:-1]:
+    for node in (child for parent in nodes for child in parent.children):
         grid_size, n_columns, rank = node.sizes
         if isinstance(node, Leaf):
             grid_size = min(grid_size, rank + 1)  # a new degree needs no new probe
