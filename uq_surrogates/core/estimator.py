@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uq_surrogates.answers import indices, moments, probability, quantile
+from uq_surrogates.answers import calibration, indices, moments, probability, quantile
+from uq_surrogates.answers.measurements import read_measurements
 from uq_surrogates.answers.results import Result
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.surface import Surface
@@ -75,6 +76,18 @@ class Estimator:
     def quantile(self, q: float, code: Any = None) -> quantile.QuantileResult:
         """The `value` that a new run stays at or below with the probability q."""
         return quantile.quantile(self._surface(code).checked(), q)
+
+    def calibrate(
+        self, measured: Any, noise: Any = None, at: Any = None, code: Any = None
+    ) -> calibration.CalibrationResult:
+        """The posterior of the inputs, whose laws are the priors, given `measured` outputs, (m,). NaN is missing.
+
+        `at` is a table of the inputs that were known, with a row for each row of `measured`. `noise` is a standard
+        deviation: a number, or one per output or measurement. If it is not given it is inferred.
+        """
+        surface = self._surface(code)
+        data = read_measurements(surface, measured, noise, at)
+        return calibration.calibrate(data.put_in(surface).checked(), data)
 
     def under(self, laws: Any = None, correlation: Any = None, rows: Any = None) -> "View":
         """The same fit, now and later, under other laws.

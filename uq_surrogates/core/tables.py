@@ -25,8 +25,8 @@ def name_rows(bad: Mask) -> str:
     return f"{len(rows)} rows, {rows[:ROWS_SHOWN].tolist()}"
 
 
-def read_numbers(values: Any, label: str) -> Array:
-    """An array of finite floats, of one dimension or more. `label` names the argument in a refusal."""
+def read_numbers(values: Any, label: str, missing: bool = False) -> Array:
+    """An array of finite floats, or NaN if some may be `missing`. `label` names the argument in a refusal."""
     try:
         if isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
             values = np.ma.asarray(values)
@@ -43,9 +43,11 @@ def read_numbers(values: Any, label: str) -> Array:
         raise ValueError(
             f"{label} must be a rectangular array of real numbers, with no text, times or blanks: {error}"
         ) from None
-    bad = ~np.isfinite(array) | np.ma.getmask(values)
+    if np.ma.is_masked(values):
+        array = np.where(np.ma.getmask(values), np.nan, array)
+    bad = np.isinf(array) if missing else ~np.isfinite(array)
     if bad.any():
-        raise ValueError(f"{label} has NaN or inf in {name_rows(bad)}: mend or remove them")
+        raise ValueError(f"{label} has {'' if missing else 'NaN or '}inf in {name_rows(bad)}: mend or remove them")
     return array
 
 
@@ -88,7 +90,7 @@ def pick_from_row(row: Any, names: Sequence[Any], label: str) -> Any:
     return [row[name] if hasattr(row, "keys") else getattr(row, name) for name in names]
 
 
-def pick_columns(X: Any, names: Sequence[Any], label: str) -> Any:
+def pick_columns(X: Any, names: Sequence[Any], label: str, missing: bool = False) -> Any:
     """The named columns of X, in that order. What has no names is returned as it is."""
     if isinstance(X, list | tuple):
         plain = set(map(type, X)) <= {list, tuple, np.ndarray, float, int}
@@ -99,7 +101,7 @@ def pick_columns(X: Any, names: Sequence[Any], label: str) -> Any:
     check_names(names, found, label)
     for name in names[1:] if isinstance(X, Mapping) else []:
         check_row_labels(X[names[0]], X[name], f"the columns {names[0]!r} and {name!r} of {label}")
-    columns = [read_numbers(X[name], f"column {name!r} of {label}") for name in names]
+    columns = [read_numbers(X[name], f"column {name!r} of {label}", missing) for name in names]
     if len({column.shape for column in columns}) > 1:
         raise ValueError(f"the columns of {label} differ in shape: {[column.shape for column in columns]}")
     return np.column_stack(columns)
