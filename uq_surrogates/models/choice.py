@@ -15,7 +15,9 @@ from uq_surrogates.models.piecewise.model import MEACD
 from uq_surrogates.models.piecewise.robust import fit_robust
 from uq_surrogates.models.regressor import Regressor
 
-RESOLVED = 1e-5  # of the standard deviation: a Gaussian process with less error needs no rival
+RESOLVED = 1e-5  # of an output's range: a Gaussian process that misses no run by more needs no rival
+LEVEL = 1.2  # two errors are level if their ratio is under this,
+SIGNIFICANT = 1.5  # and their difference under this many standard errors
 
 
 class Blend(Regression):
@@ -62,11 +64,19 @@ class Blend(Regression):
         return ", ".join(f"{name} for outputs {np.array2string(at, threshold=12)}" for name, at in used.items())
 
 
-def risks(regression: Regression, table: Table, inputs: Inputs, seed: int) -> Array:
-    """The log of each output's error, by the regression's own belief and by its left-out runs in equal parts."""
-    expected = np.nan_to_num(regression.relative_squares(inputs.draw(2**10, np.random.default_rng(seed))))
-    left_out = np.mean((regression.left_out / (table.Y.std(axis=0) + TINY)) ** 2, axis=0)
-    return np.log(np.maximum([expected, left_out], RESOLVED**2)).mean(axis=0) / 2
+def piecewise_weights(smooth: Regression, piecewise: Regression) -> Array:
+    """1 for each output whose left-out runs the second predicts better, else 0; but a half where the two are level.
+
+    Both the squares and the sizes of the misses count, since a few runs at a jump would decide the squares. Across a
+    jump a mean would blend the two sides, so there is none.
+    """
+    misses = np.abs([smooth.left_out, piecewise.left_out])[:, ~piecewise.strays]
+    misses = misses / (misses.max(axis=(0, 1)) + TINY) + RESOLVED
+    errors = np.sqrt(np.sqrt(np.mean(misses**2, axis=1)) * misses.mean(axis=1))
+    gains = misses[0] ** 2 - misses[1] ** 2
+    by_chance = np.abs(gains.mean(axis=0)) < SIGNIFICANT * gains.std(axis=0) / np.sqrt(len(gains))
+    level = by_chance & (errors.max(axis=0) < LEVEL * errors.min(axis=0)) & (not piecewise.has_borders)
+    return np.where(level, 0.5, errors[1] < errors[0])
 
 
 def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None = None) -> Regression:
@@ -75,11 +85,10 @@ def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None =
     if n > MAX_RUNS:
         return fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
     smooth = smooth or Kriging(table, seed)
-    smooth_risks = risks(smooth, table, inputs, seed)
-    if d > MEACD.MAX_INPUTS or smooth_risks.max() <= np.log(1.01 * RESOLVED):
+    if d > MEACD.MAX_INPUTS or (np.abs(smooth.left_out) <= RESOLVED * np.ptp(table.Y, axis=0)).all():
         return smooth
     piecewise = fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
-    weights = 1.0 * (risks(piecewise, table, inputs, seed) < smooth_risks)
+    weights = piecewise_weights(smooth, piecewise)
     if not weights.any():
         return smooth
     return piecewise if weights.min() == 1 else Blend(smooth, piecewise, weights)
