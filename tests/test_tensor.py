@@ -111,7 +111,7 @@ def test_a_skewed_input_serves_a_root_and_a_polynomial_alike(law):
 
     model = TBCF(function, [law] * 2).fit(tol=1e-5, budget=100)
     assert error(model, function, [law] * 2) < 3e-5
-    assert model.degrees_[1] <= 4
+    assert model.degrees_[0] < 15 and model.degrees_[1] <= 4
 
 
 # Discrete inputs
