@@ -189,12 +189,14 @@ def test_rank_or_degree_alone_is_an_upper_limit(limit):
 
 @pytest.mark.parametrize("threshold", [2.0, 4.5])
 def test_the_interval_of_a_probability_holds_and_closes_in(threshold):
+    """The sampling error is part of a 95% interval, so one seed in twenty may miss."""
     widths = []
     for tol in 1e-2, 1e-5:
-        model = TBCF(lambda X: np.exp(X.sum(axis=1) / 4), [stats.norm()] * 4).fit(tol=tol)
-        low, high = model.probability(above=np.exp(threshold / 2)).confidence_interval()
-        assert low.value <= stats.norm.sf(threshold) <= high.value
-        widths.append(high.value - low.value)
+        models = [TBCF(lambda X: np.exp(X.sum(axis=1) / 4), [stats.norm()] * 4, seed=seed) for seed in range(6)]
+        results = [model.fit(tol=tol).probability(above=np.exp(threshold / 2)) for model in models]
+        low, high = np.array([result.confidence_interval() for result in results]).T[0]
+        assert np.sum((low <= stats.norm.sf(threshold)) & (stats.norm.sf(threshold) <= high)) >= 5
+        widths.append(np.mean(high - low))
     assert widths[1] < min(widths[0], 0.2 * stats.norm.sf(threshold))
 
 
