@@ -8,12 +8,15 @@ from meacd import Array, Indices
 from uq_surrogates.core.model import Belief
 from uq_surrogates.core.tables import by_chunks
 from uq_surrogates.models.piecewise.expansion import LEAST_NOISE
-from uq_surrogates.models.piecewise.front_search import PRICE, find_fronts, front_element
+from uq_surrogates.models.piecewise.front_search import find_fronts, front_element
 from uq_surrogates.models.piecewise.fronts import Front, fit_front
 from uq_surrogates.models.piecewise.gate import Gate, fit_gate
 from uq_surrogates.models.piecewise.partition import Partition
+from uq_surrogates.models.piecewise.search import merge_elements
 from uq_surrogates.models.piecewise.spread import Spread
 
+SIGNIFICANT_GAIN = 2  # standard errors
+PARTED = 0.8  # the least share of the left-out runs, and of each element's own, that a real border sends rightly
 UNLIKELY = 1e-6  # an element with less probability is left out of the belief
 
 
@@ -100,21 +103,38 @@ def routed_errors(partition: Partition, routing: Array) -> Array:
     return (routing * errors).sum(1)
 
 
+def as_routed(partition: Partition, sent: Indices) -> Partition:
+    """The runs as a gate sends them, not as their values sort them, and merged again."""
+    kept, labels = np.unique(sent, return_inverse=True)
+    elements = [partition.data.element(sent == e) for e in kept]
+    return merge_elements(Partition(partition.data, elements, labels), len(kept))
+
+
 def best_fit(whole: Partition, found: Partition) -> Fit:
     """Of one polynomial, the partition that was found, and fronts, whichever predicts best.
 
-    The gate's mistakes count against a partition. Those that it makes on its own runs count in full, since no border
-    can part noise that was sorted by its size. Those that it makes only when a run is left out count half, since that
-    leaves a gap in the border.
+    A gate's mistakes count against its partition. Those that it makes only when a run is left out count half, since
+    that leaves a gap in the border. But where they are many, the search has sorted noise by its size: then all count,
+    and the partition that the gate sees becomes a rival.
     """
     best = (whole, *fit_gate(whole))
     least_error = whole.error.mean()
-    for rival in find_fronts(found):
-        if PRICE * rival.error.mean() < least_error:  # or else no gate can save it
-            gate, routing = fit_gate(rival)
-            known = np.eye(len(rival))[by_chunks(gate.predict, rival.data.x)]
-            error = PRICE * max(routed_errors(rival, (routing + known) / 2).mean(), rival.error.mean())
-            if error < least_error:
-                least_error = error
-                best = (rival, gate, routing)
+    rivals = find_fronts(found)
+    for rival in rivals:
+        if rival.error.mean() >= least_error:  # no gate can save it
+            continue
+        gate, routing = fit_gate(rival)
+        sent = by_chunks(gate.predict, rival.data.x)
+        known = np.eye(len(rival))[sent]
+        worst_recall = np.min((known * rival.own).sum(0) / np.maximum(rival.own.sum(0), 1))
+        parted = min(worst_recall, routing[rival.own].mean()) > PARTED
+        errors = routed_errors(rival, (routing + known) / 2 if parted else routing)
+        if not parted and len(rivals) < 3:  # or this could go on
+            rivals.append(as_routed(rival, sent))
+        # What was chosen from many flatters itself: its gain must beat chance, unless its models are far better.
+        by_chance = SIGNIFICANT_GAIN * np.std(whole.error - errors) / np.sqrt(len(errors))
+        error = max(errors.mean(), rival.error.mean()) + min(by_chance, rival.error.mean())
+        if error < least_error:
+            least_error = error
+            best = (rival, gate, routing)
     return Fit(*best)
