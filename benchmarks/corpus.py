@@ -54,8 +54,22 @@ def nothing(*_: Any, **__: Any) -> list[Any]:
 
 MECHANISMS = {
     # models/piecewise
-    "fronts": Mechanism("MEACD irregular dense", "models.piecewise.fit.find_fronts", lambda found: [found]),
-    "creases": Mechanism("MEACD irregular dense", "models.piecewise.gate.as_crease", lambda *_: None),
+    "heavy-tailed prior": Mechanism("MEACD smooth", "models.piecewise.expansion.sparser", first),
+    "missing terms": Mechanism("MEACD smooth", "models.piecewise.expansion.SCREEN_TERMS", 0),
+    "exact polynomials": Mechanism("MEACD smooth", "models.piecewise.expansion.trimmed", nothing),
+    "straightened inputs": Mechanism("MEACD smooth", "models.piecewise.units.NOTICEABLE", np.inf),
+    "no search if smooth": Mechanism("MEACD smooth", "models.piecewise.partition.SMOOTH_ERROR", 0),
+    "moving runs": Mechanism("MEACD irregular", "models.piecewise.search.move_points", first),
+    "fronts": Mechanism("MEACD irregular", "models.piecewise.fit.find_fronts", lambda found: [found]),
+    "fronts beside jumps": Mechanism("MEACD dense", "models.piecewise.front_search.groups", nothing),
+    "doubt about a front": Mechanism("MEACD irregular", "models.piecewise.fronts.Front.with_full_doubt", first),
+    "creases": Mechanism("MEACD irregular", "models.piecewise.gate.as_crease", lambda *_: None),
+    "bending borders": Mechanism("MEACD dense", "models.piecewise.borders.MAX_DEGREE", 2),
+    "cornered borders": Mechanism("MEACD dense", "models.piecewise.borders.cornered_borders", nothing),
+    "runs that suit both": Mechanism("MEACD noisy", "models.piecewise.gate.BEARABLE", -np.inf),
+    "sorted noise": Mechanism("MEACD noisy", "models.piecewise.fit.PARTED", 0),
+    "own partitions": Mechanism("MEACD irregular", "models.piecewise.robust.OWN_GAIN", 0),
+    "hidden outliers": Mechanism("MEACD tables", "models.piecewise.robust.GUILTY", np.inf),
     # models/kriging
     "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
     "skewed start": Mechanism("GP", "models.kriging.search.SKEWED", np.inf),
@@ -219,12 +233,14 @@ NOISY = {
     "hinge": Problem(hinge, 3, 200, noise(0.1)),
     "pass or fail": Problem(lambda x: 0.05 + 0.5 * x[:, 0] ** 2, 2, 300, lambda y, rng: rng.binomial(1, y)),
     "counts": Problem(lambda x: 0.2 + 2 * x[:, 0] * x[:, 1], 3, 200, lambda y, rng: rng.poisson(y)),
+    "step and coin": Problem(lambda x: 2 * step(x), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3),
     "skewed": Problem(lambda x: 1 + 3 * x[:, 0] + x[:, 1], 2, 200, lambda y, rng: rng.exponential(y)),
 }
 TABLES = {
     "one bad run": Problem(hill, 3, 60, spoil=bad_runs(20)),
     "failure codes": Problem(hill, 3, 100, spoil=bad_runs(*[-9999] * 6)),
     "bad run, step": Problem(step, 2, 150, spoil=bad_runs(6)),
+    "slight bad run, step": Problem(step, 2, 150, spoil=lambda X, y: (X, np.r_[y[0] + 0.5, y[1:]])),
     "coarse grid": Problem(hill, 3, 1, design=grid(4, 4, 3)),
     "kink on a grid": Problem(hinge, 2, 1, design=grid(5, 5)),
     "step on a grid": Problem(step, 2, 1, design=grid(30, 5)),

@@ -11,7 +11,7 @@ from uq_surrogates.core.tables import TINY, Array, Mask
 Fitter = Callable[[Table], Regression]
 
 DECADES = 30  # an output of one sign whose sizes differ by this factor is tried through its logarithm too
-SMALL_ERROR = 1e-3  # unless nine in ten runs are already predicted within this share of their own size
+SMALL_ERROR = 1e-3  # unless its smallest tenth is already predicted within this share of its own size
 MOST_LOG_ERROR = 1.5  # a larger one only says that the size is not known
 MOST_LOG_RISE = 50  # a prediction's logarithm passes the largest run's by at most this, and at most the runs' range
 
@@ -82,8 +82,9 @@ class Logarithmic(Regression):
 def in_best_scale(fit: Fitter, table: Table) -> Regression:
     """Each output as it is or through its logarithm, whichever predicts the left-out runs better."""
     plain = fit(table)
-    relative = np.abs(plain.left_out) / (np.abs(table.Y) + TINY)
-    columns = over_decades(table.runs) & (np.quantile(relative, 0.9, axis=0) > SMALL_ERROR)
+    smallest = np.argsort(np.abs(table.Y), axis=0)[: 1 + len(table.Y) // 10]
+    relative = np.take_along_axis(np.abs(plain.left_out) / (np.abs(table.Y) + TINY), smallest, 0)
+    columns = over_decades(table.runs) & (np.median(relative, axis=0) > SMALL_ERROR)
     if not columns.any():
         return plain
     logarithmic = Logarithmic(fit, table, columns)

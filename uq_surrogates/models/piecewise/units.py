@@ -33,16 +33,10 @@ class Units(NamedTuple):
         """False where x cannot tell X from other points: off a constant column, or beyond a warped support."""
         low, high = np.where(varies(self.box), [[-np.inf], [np.inf]], self.box)
         if self.warp and self.inputs:
-            least, most = np.transpose([law.support for law in self.inputs.laws])
+            least, most = self.inputs.support
             low = np.maximum(low, least)
             high = np.minimum(high, most)
         return np.all(np.abs(X - np.clip(X, low, high)) <= SAME * np.abs(X), axis=1)
-
-
-def straighten(inputs: Inputs, X: Array) -> Array:
-    """Make bounded inputs uniform and unbounded ones normal. For log-uniform and log-normal ones, a logarithm."""
-    bounded = [np.isfinite(law.support).all() for law in inputs.laws]
-    return np.where(bounded, inputs.cdf(X), inputs.to_scores(X))
 
 
 def paper_units(X: Array, inputs: Inputs | None) -> Units:
@@ -58,7 +52,7 @@ def robust_units(X: Array, inputs: Inputs | None) -> Iterator[Units]:
     linear = paper_units(X, None)
     yield linear
     if inputs is not None:
-        straight = Units(straighten, inputs, linear.box, straighten(inputs, linear.box))
+        straight = Units(Inputs.straighten, inputs, linear.box, inputs.straighten(linear.box))
         keeps_inputs = varies(straight.warped_box)[varies(X)].all()
         if keeps_inputs and np.abs(straight(X) - linear(X)).max() > NOTICEABLE:
             yield straight
