@@ -64,12 +64,11 @@ MECHANISMS = {
     "fronts beside jumps": Mechanism("MEACD dense", "models.piecewise.front_search.groups", nothing),
     "doubt about a front": Mechanism("MEACD irregular", "models.piecewise.fronts.Front.with_full_doubt", first),
     "creases": Mechanism("MEACD irregular", "models.piecewise.gate.as_crease", lambda *_: None),
-    "bending borders": Mechanism("MEACD dense", "models.piecewise.borders.MAX_DEGREE", 2),
+    "bending borders": Mechanism("MEACD dense", "models.piecewise.borders.FACE_DEGREE", 2),
     "cornered borders": Mechanism("MEACD dense", "models.piecewise.borders.cornered_borders", nothing),
     "runs that suit both": Mechanism("MEACD noisy", "models.piecewise.gate.BEARABLE", -np.inf),
     "sorted noise": Mechanism("MEACD noisy", "models.piecewise.fit.PARTED", 0),
     "own partitions": Mechanism("MEACD irregular", "models.piecewise.robust.OWN_GAIN", 0),
-    "hidden outliers": Mechanism("MEACD tables", "models.piecewise.robust.GUILTY", np.inf),
     # models/kriging
     "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
     "skewed start": Mechanism("GP", "models.kriging.search.SKEWED", np.inf),
@@ -233,7 +232,7 @@ NOISY = {
     "hinge": Problem(hinge, 3, 200, noise(0.1)),
     "pass or fail": Problem(lambda x: 0.05 + 0.5 * x[:, 0] ** 2, 2, 300, lambda y, rng: rng.binomial(1, y)),
     "counts": Problem(lambda x: 0.2 + 2 * x[:, 0] * x[:, 1], 3, 200, lambda y, rng: rng.poisson(y)),
-    "step and coin": Problem(lambda x: 2 * step(x), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3),
+    "step and coin": Problem(lambda x: 3 * (bent(x) > 0), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3),
     "skewed": Problem(lambda x: 1 + 3 * x[:, 0] + x[:, 1], 2, 200, lambda y, rng: rng.exponential(y)),
 }
 TABLES = {

@@ -15,11 +15,11 @@ from scipy import special
 
 from meacd import Array, Indices, Mask, multi_indices
 from uq_surrogates.models.piecewise.decay import likeliest_terms, plain_decay
-from uq_surrogates.models.piecewise.expansion import Basis, dot
+from uq_surrogates.models.piecewise.expansion import RIDGE, Basis, dot
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
-MAX_TERMS = 130  # of a face: a round costs their square for every run
-MAX_DEGREE = 12  # follows about three full waves
+FACE_TERMS = 130  # of a face: a round costs their square for every run
+FACE_DEGREE = 12  # follows about three full waves
 BLURS = np.geomspace(0.3, 1e-4, 20)  # the noise on a face's value in each round: sharp labels need a good start
 HOPELESS = 10  # the fall in evidence that ends the rounds
 DAMPING = 0.7  # the share of each update that is taken, since all the labels are updated at once
@@ -29,7 +29,6 @@ WIDENING = 1.5  # of a face's standard deviation, for the doubt about which term
 FALL = 0.6  # of a coefficient's prior standard deviation with each degree
 TERM_PRICE = 0.5  # in evidence, for each term of a face whose terms were picked by the labels
 CORNER_PRICE = 12  # the least evidence that two faces cost
-TINY = 1e-9  # keeps differences of variances positive
 
 
 class Border(NamedTuple):
@@ -71,7 +70,7 @@ class Border(NamedTuple):
 def label_likelihood(m: Array, s: Array, inside: Mask) -> tuple[Array, Array, Array]:
     """Each label's probability if the faces' values are N(m, s²); the slope in m of its log; minus the curvature."""
     z = m / s
-    each = np.maximum(special.ndtr(z), TINY**3)
+    each = np.maximum(special.ndtr(z), RIDGE**3)
     within = each.prod(0)
     p = np.where(inside, within, 1 - within)
     density = np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * s)
@@ -89,14 +88,14 @@ class Posterior:
         self.root = inverse * scale[:, None]
         Z = self.root @ A
         u = Z @ nu[:, :, None]
-        self.strength = (u**2).sum((1, 2)) + TINY**3
+        self.strength = (u**2).sum((1, 2)) + RIDGE**3
         self.score = (u * inverse).sum(1)  # each coefficient over its prior standard deviation
         self.mean = self.score * scale
         self.freedom = 1 - (inverse**2).sum(1)  # the share of each coefficient that the labels determine
 
         # Each face's value at each run is N(m, v) when that run is left out.
         variance = np.einsum("fji,fji->fi", Z, Z)
-        slack = np.maximum(1 - tau * variance, TINY)
+        slack = np.maximum(1 - tau * variance, RIDGE)
         m = self.m = (self.mean @ A - variance * nu) / slack
         v = self.v = variance / slack
 
@@ -143,7 +142,7 @@ def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices,
 
         if len(theta) and count > 1:  # the first observations are only a guess
             theta = theta + DAMPING * fit.prior_step(traits, theta)
-        precision = curvature / np.maximum(1 - curvature * fit.v, TINY)
+        precision = curvature / np.maximum(1 - curvature * fit.v, RIDGE)
         tau += DAMPING * (precision - tau)
         nu += DAMPING * (slope + precision * (fit.m + slope * fit.v) - nu)
         undecided = np.abs((fit.m / std).min(0)) < DECIDED
@@ -195,7 +194,7 @@ def quadric_terms(used: Mask) -> Indices:
     """The terms of degree 2 at most. If they are too many, products of two inputs go, and of `used` ones last."""
     k = multi_indices(2, len(used))
     product = (k > 0).sum(1) > 1
-    return k[np.argsort(product * (1 + k @ ~used), kind="stable")[:MAX_TERMS]]
+    return k[np.argsort(product * (1 + k @ ~used), kind="stable")[:FACE_TERMS]]
 
 
 def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
@@ -204,8 +203,8 @@ def bending_border(used: Mask, x: Array, inside: Mask) -> Border:
     No term is dropped: a slight bend is spread over many, none of which is significant alone.
     """
     d = len(used)
-    k = likeliest_terms(plain_decay(np.where(used, 1, 2)), np.full(d, MAX_DEGREE), MAX_TERMS)
-    k = np.unique(np.vstack([multi_indices(1, d), k[k.sum(1) <= MAX_DEGREE]]), axis=0)
+    k = likeliest_terms(plain_decay(np.where(used, 1, 2)), np.full(d, FACE_DEGREE), FACE_TERMS)
+    k = np.unique(np.vstack([multi_indices(1, d), k[k.sum(1) <= FACE_DEGREE]]), axis=0)
     degree = k.sum(1, keepdims=True)
     # What a term may be, and the prior mean and standard deviation of its effect on the log of the term's scale.
     effects = [

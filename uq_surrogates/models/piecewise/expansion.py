@@ -22,6 +22,7 @@ from uq_surrogates.models.piecewise.decay import admit, first_decay, likeliest_d
 FEW_VALUES = 500  # coordinates, below which a loop over the terms costs more than multiplying by ones
 MIN_RADIUS = 0.01  # of a box, so that an input that barely varies in an element is not magnified
 JITTER = 1e-13  # the least penalty per run, which keeps the normal equations positive definite
+RIDGE = 1e-9  # likewise for the small problems of borders and first guesses, whose numbers are near 1
 LEAST_NOISE = 1e-24  # keeps the logarithm of an exact fit's noise finite
 EXACT = 1e-18  # a mean squared error that is only rounding
 ACTIVE = 10  # times the variance that one term explains by chance

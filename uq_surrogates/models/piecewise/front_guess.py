@@ -9,7 +9,7 @@ from scipy import linalg
 
 from meacd import Array, Indices, multi_indices
 from uq_surrogates.models.piecewise.borders import FALL, quadric_terms
-from uq_surrogates.models.piecewise.expansion import Basis, dot, expand, inner, most_degrees, solve
+from uq_surrogates.models.piecewise.expansion import RIDGE, Basis, dot, expand, inner, most_degrees, solve
 from uq_surrogates.models.piecewise.fronts import PHASE_TERMS, Phase, slide
 from uq_surrogates.models.piecewise.partition import some_rows
 
@@ -17,7 +17,6 @@ SPREAD = 2  # the standard deviation of a first phase over the runs, and of its 
 GUESS_PLANES = 5  # the small profile has a plane for each of so many powers of s, and a trend of as many terms
 GUESS_PENALTY = 0.01  # on its constant, doubling with each degree
 GUESS_RUNS = 150  # per input, on which the guesses are tried
-RIDGE = 1e-9  # keeps the small problems here positive definite
 
 
 def small_profile(trend: Basis) -> Basis:

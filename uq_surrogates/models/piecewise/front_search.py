@@ -21,7 +21,6 @@ from uq_surrogates.models.piecewise.spread import MAX_VARIANCE
 
 logger = logging.getLogger("meacd")
 
-PRICE = 1.1  # on the error of a border or a front: what was chosen from many flatters itself
 FRONT_RUNS = 8  # for each term of a plane: fewer cannot pay for a phase and a profile
 RUNS_INSIDE = 2  # likewise, inside the front: with fewer the hard border stays
 PROGRESS = 0.7  # a round should cut the error to this share ...
@@ -102,7 +101,7 @@ def merge_one(partition: Partition, tried: set[bytes]) -> Partition | None:
         if rows.tobytes() in tried:
             continue
         tried.add(rows.tobytes())
-        allowed = PRICE * partition.error[rows].mean()
+        allowed = partition.error[rows].mean() + partition.negligible_error() * (len(group) - 1)
         model = partition.elements[group[0]].model
         element = find_front(data, rows, allowed, model.phase if isinstance(model, Front) else None)
         if element is not None and element.error[rows].mean() < allowed:

@@ -18,7 +18,6 @@ from uq_surrogates.models.piecewise.partition import Partition
 
 BEARABLE = 20  # typical errors: a run suits a neighbouring element whose model misses it by no more
 BAND_RUNS = 12  # of a border, the nearest, which a crease must sort rightly
-BAND_REACH = 0.8  # its band holds this share of the runs that it goes on to sort rightly
 NEVER = 1e-12  # the least chance of being on either side of a border
 DECISIVE = 3  # the power of the left-out probabilities that stands for taking the likeliest element
 
@@ -70,8 +69,7 @@ def as_crease(border: Border, x: Array, labels: Mask, models: tuple[Model, Model
     right = np.logical_and.accumulate(gaps[order] @ direction > 0).sum()
     if right < len(nearest):
         return None
-    last = order[max(int(BAND_REACH * right), len(nearest)) - 1]
-    return Crease(border, distance[last], models, direction / np.linalg.norm(direction))
+    return Crease(border, distance[order[right - 1]], models, direction / np.linalg.norm(direction))
 
 
 class Gate(NamedTuple):

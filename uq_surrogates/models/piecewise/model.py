@@ -13,6 +13,7 @@ from uq_surrogates.core.inputs import GivenInputs, Inputs
 from uq_surrogates.core.repeats import Table
 from uq_surrogates.core.tables import TINY, by_chunks, name_rows, read_count, varies
 from uq_surrogates.models.emulator import Emulator, fit_emulator
+from uq_surrogates.models.piecewise.expansion import EXACT
 from uq_surrogates.models.piecewise.paper import Published
 from uq_surrogates.models.piecewise.partition import TYPICAL
 from uq_surrogates.models.piecewise.robust import fit_robust
@@ -24,7 +25,6 @@ CLOSE = 3  # typical errors, within which a prediction counts as right,
 CLOSE_LIMITS = (0.05, 0.5)  # but kept between these many standard deviations of y
 PAPER_TOL = 1e-5  # the paper's δ_min
 ROBUST_TOL = 1e-8  # of the variance: four digits
-LEAST_TOL = 1e-20  # likewise: below this is rounding
 
 
 class MEACD(Regressor):
@@ -178,7 +178,7 @@ class MEACD(Regressor):
             read_range(self.degree, "degree", least=0),
             None if self.n_neighbors is None else read_range(self.n_neighbors, "n_neighbors", least=1),
             None if self.n_connect is None else read_count(self.n_connect, "n_connect", least=1),
-            float(tol) if paper else max(float(tol), LEAST_TOL),
+            float(tol) if paper else max(float(tol), EXACT),
             self.seed or 0,
         )
         neighbors = max(*settings.n_neighbors or [5 * d], settings.n_connect or 0) if paper else 0

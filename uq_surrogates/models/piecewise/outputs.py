@@ -16,7 +16,7 @@ from uq_surrogates.core.tables import varies
 
 FEW = 12  # outputs, or principal components, that are worth a fit each
 UNLIKE = 0.9  # the leverage on those components above which a column has one to itself
-ROUNDING = 1e-16  # of one output's variance: a component with less is dropped
+LEAST_COMPONENT = 1e-16  # of one output's variance: one with less is only rounding, and is dropped
 
 
 class Outputs(NamedTuple):
@@ -42,7 +42,7 @@ def standardise(Y: Array) -> tuple[Array, Array, Array]:
 def principal_axes(z: Array) -> Array:
     """Orthonormal rows that span those of z, the widest first."""
     _, sizes, axes = linalg.svd(z, full_matrices=False)
-    return axes[: max(np.count_nonzero(sizes**2 > ROUNDING * len(z)), 1)]
+    return axes[: max(np.count_nonzero(sizes**2 > LEAST_COMPONENT * len(z)), 1)]
 
 
 def leading_components(f: Array, most: int) -> Array:

@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from meacd import Array, Indices, Mask
+from meacd import Array, Indices
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.model import Belief, Regression
 from uq_surrogates.core.repeats import Table
 from uq_surrogates.core.tables import varies
-from uq_surrogates.models.outliers import GUILTY, LEAST_MISS, NEIGHBOURS, lie_together
-from uq_surrogates.models.piecewise.expansion import Expansion
 from uq_surrogates.models.piecewise.fit import Fit, best_fit
 from uq_surrogates.models.piecewise.gate import fit_gate
 from uq_surrogates.models.piecewise.outputs import FEW, group_outputs, leading_components
-from uq_surrogates.models.piecewise.partition import STRAY, Partition
+from uq_surrogates.models.piecewise.partition import Partition
 from uq_surrogates.models.piecewise.search import Settings, find_elements, observe
 from uq_surrogates.models.piecewise.units import Units, robust_units
 
@@ -23,11 +21,11 @@ QUIET = 0.003  # of an output's variance: outputs whose median squared error is 
 OWN_GAIN = 0.5  # an output leaves the shared partition only to cut its squared error to this share
 
 
-def fit_elements(whole: Partition, settings: Settings) -> tuple[Fit, Partition]:
-    """The finished model, and the partition that the search found. A fixed number of elements has no rivals."""
+def fit_elements(whole: Partition, settings: Settings) -> Fit:
+    """The finished model. Where the settings fix the number of elements, or exclude one, it has no rivals."""
     least, most = settings.n_elements
     found = whole if most == 1 else find_elements(whole, settings)
-    return Fit(found, *fit_gate(found)) if least > 1 or most == 1 else best_fit(whole, found), found
+    return Fit(found, *fit_gate(found)) if least > 1 or most == 1 else best_fit(whole, found)
 
 
 def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) -> Fit:
@@ -39,38 +37,16 @@ def fit_group(whole: Partition, shared: Fit, settings: Settings, alone: bool) ->
         fit = Fit(whole, *fit_gate(whole))
     if not alone or fit.error <= settings.tol:
         return fit
-    own = fit_elements(whole, settings)[0]
+    own = fit_elements(whole, settings)
     return own if own.error < OWN_GAIN * fit.error else fit
 
 
-class Search:
-    """One polynomial for each group of outputs, one for their mix, and the partition and the fit of that mix.
-
-    In the mix a group counts the less, the noisier it is, so that it cannot drown the jumps of the others.
-    """
-
-    def __init__(self, x: Array, Y: Array, settings: Settings) -> None:
-        self.outputs = group_outputs(Y)
-        blocks = [self.outputs.f[:, group] for group in self.outputs.groups]
-        self.sizes = np.array([np.linalg.norm(block.std(0)) or 1 for block in blocks])
-        self.wholes = [observe(x, block / size, settings) for block, size in zip(blocks, self.sizes, strict=True)]
-        mixed = self.wholes[0]
-        if len(blocks) > 1:
-            noises = [np.median(whole.error) for whole in self.wholes] * (self.sizes / self.sizes.max()) ** 2
-            weighted = np.hstack([block / (noise + QUIET) for block, noise in zip(blocks, noises, strict=True)])
-            mix = leading_components(weighted, FEW)
-            mixed = observe(x, mix / np.linalg.norm(mix.std(0)), settings)
-        self.fit, self.found = fit_elements(mixed, settings)
-
-
-def lone_strays(found: Partition) -> Mask:
-    """The outliers that a jump hid from one polynomial: strays inside an element that explains their neighbours."""
-    near = found.data.near
-    inside = (found.labels[near[:, :NEIGHBOURS]] == found.labels[:, None]).all(1)
-    expected = np.maximum(found.error[near].max(1), found.typical_error())
-    stray = (found.log_density == STRAY).all(1)
-    lone = stray & inside & (found.error > np.maximum(GUILTY**2 * expected, LEAST_MISS**2))
-    return lone & (len(found) > 1 and not lie_together(found.data.x, np.flatnonzero(lone)))
+def mix_of(wholes: list[Partition], sizes: Array, settings: Settings) -> Partition:
+    """One polynomial for all the groups. A group counts the less, the noisier it is, so that it drowns no jump."""
+    noises = [np.median(whole.error) for whole in wholes] * (sizes / sizes.max()) ** 2
+    weights = sizes / (noises + QUIET)
+    mix = leading_components(np.hstack([w * whole.data.f for w, whole in zip(weights, wholes, strict=True)]), FEW)
+    return observe(wholes[0].data.x, mix / np.linalg.norm(mix.std(0)), settings)
 
 
 class Piecewise(Regression):
@@ -82,35 +58,23 @@ class Piecewise(Regression):
 
     def __init__(self, table: Table, units: Units, settings: Settings) -> None:
         x = units(table.X)
-        search = Search(x, table.Y, settings)
-        plain = len(search.fit.models) == 1 and isinstance(search.fit.models[0], Expansion)  # the search saw only noise
-        kept = ~lone_strays(search.found) | plain
-        if not kept.all():
-            search = Search(x[kept], table.Y[kept], settings)
         self.units = units
-        self.outputs = search.outputs
-        self.sizes = search.sizes
-        self.shared = search.fit
-        self.parts = [self.shared]
-        if len(search.wholes) > 1:
-            wholes = enumerate(search.wholes)
-            self.parts = [fit_group(whole, self.shared, settings, g < self.outputs.alone) for g, whole in wholes]
+        self.outputs = group_outputs(table.Y)
+        blocks = [self.outputs.f[:, group] for group in self.outputs.groups]
+        self.sizes = np.array([np.linalg.norm(block.std(0)) or 1 for block in blocks])
+        wholes = [observe(x, block / size, settings) for block, size in zip(blocks, self.sizes, strict=True)]
+        if len(wholes) == 1:
+            self.shared = fit_elements(wholes[0], settings)
+            self.parts = [self.shared]
+        else:
+            self.shared = fit_elements(mix_of(wholes, self.sizes, settings), settings)
+            alone = self.outputs.alone
+            self.parts = [fit_group(whole, self.shared, settings, g < alone) for g, whole in enumerate(wholes)]
         self.m = table.Y.shape[1]
         self.has_borders = any(len(part.models) > 1 for part in self.parts)
-        self.kept = kept
-
-        self.labels = np.empty(len(x), np.intp)
-        self.labels[kept] = self.shared.labels
-        self.labels[~kept] = self.shared.element(x[~kept])
-        self.unfitted = ~kept  # the runs that joined no polynomial's fit
-        self.unfitted[kept] = ~self.shared.rows.any(0)
-        self.left_out = np.empty_like(table.Y)
-        self.left_out[kept] = self._mixed([part.left_out for part in self.parts])
-        self.left_out[~kept] = table.Y[~kept] - self.mean(table.X[~kept])
-
-    @property
-    def strays(self) -> Mask:
-        return ~self.kept
+        self.labels = self.shared.labels
+        self.unfitted = ~self.shared.rows.any(0)  # the runs that joined no polynomial's fit
+        self.left_out = self._mixed([part.left_out for part in self.parts])
 
     @property
     def degrees(self) -> list[int]:

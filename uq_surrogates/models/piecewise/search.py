@@ -13,7 +13,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from meacd import Array, Indices, Range, gradients, partitions, ward
-from uq_surrogates.models.piecewise.expansion import expand
+from uq_surrogates.models.piecewise.expansion import FIRST_TERMS, expand
 from uq_surrogates.models.piecewise.outputs import leading_components
 from uq_surrogates.models.piecewise.partition import (
     STRAY,
@@ -26,20 +26,18 @@ from uq_surrogates.models.piecewise.partition import (
 
 logger = logging.getLogger("meacd")
 
-SEARCH_RUNS = 2000  # a larger table is searched on a sample of this size ...
-MISFITS = 500  # ... and then again with this many of its worst misfits, where a small element shows
-MAX_TERMS = 500  # of a final polynomial
-SEARCH_TERMS = 120  # the most terms while searching, and ...
-SEARCH_TERMS_PER_INPUT = 30  # ... per input: enough to tell a jump from a slope
-COMPONENTS = 3  # of many outputs, the principal components that are clustered
+SEARCH_RUNS = 2000  # a larger table is searched on a sample of this size, and then again with its worst misfits
+FINAL_TERMS = 500  # of a final polynomial
+SEARCH_TERMS = 120  # the most while searching: enough to tell a jump from a slope
+CLUSTERED = 3  # of many outputs, the principal components that are clustered
 FIRST_PIECES = 8  # of the first cut, so that most pieces lie on one side of every jump
 RUNS_PER_SLOPE = 6  # a piece has this many runs, on average, for each term of a plane
-MIN_RUNS = 3  # of an element
-MIN_GAIN = 0.97  # a split must cut the error to this share
+ELEMENT_RUNS = 3  # at least
+SPLIT_GAIN = 0.97  # a split must cut the error to this share
 MOVES = 3  # rounds of moving runs, before each attempt to merge
 WORST = 0.1  # of an element's largest error: the few runs above this may be an element
 STEEP = 0.8  # the quantile at which slopes are clipped: those taken across a jump are huge
-ROUNDING = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
+RESOLUTION = 1e-6  # features are rounded to this, so that the units of the data cannot break ties
 
 
 class Settings(NamedTuple):
@@ -57,7 +55,7 @@ def features(data: Observations, n_neighbors: Range | None) -> tuple[Array, Arra
     """The leading principal components of f, and their gradients in the active inputs by Algorithm 3."""
     x = data.x[:, data.active]
     N, d = x.shape
-    f = leading_components(data.f, COMPONENTS)
+    f = leading_components(data.f, CLUSTERED)
     least, most = np.minimum(n_neighbors or (3 * d, 3 * d), N - 1)
     neighbors = nearest_others(np.c_[x, f], np.arange(N), most)
     return f, gradients(x, f, neighbors, (least, most))
@@ -67,12 +65,12 @@ def split(partition: Partition, e: int, pieces: int, f: Array, slopes: Array) ->
     """Cut element e by connected Ward clustering in (f, ∇f), with both brought to a size of 1."""
     data = partition.data
     rows = np.flatnonzero(partition.labels == e)
-    f = f[rows] / (np.linalg.norm(f[rows].std(0)) + ROUNDING)
+    f = f[rows] / (np.linalg.norm(f[rows].std(0)) + RESOLUTION)
     slopes = slopes[rows] - np.median(slopes[rows], axis=0)
     size = np.linalg.norm(slopes, axis=1, keepdims=True)
-    slopes /= np.maximum(size, np.quantile(size, STEEP)) + ROUNDING
+    slopes /= np.maximum(size, np.quantile(size, STEEP)) + RESOLUTION
     graph = neighborhoods(data.x[rows][:, data.active], np.arange(len(rows)), data.near.shape[1])
-    merges = ward(np.rint(np.c_[f, slopes] / ROUNDING), graph)
+    merges = ward(np.rint(np.c_[f, slopes] / RESOLUTION), graph)
 
     leaves = rows[hierarchy.leaves_list(merges)]
     spans = next(itertools.islice(partitions(merges), pieces - 1, None))
@@ -98,7 +96,7 @@ def move_points(partition: Partition) -> Partition:
         odds = partition.odds()
         chosen = odds.argmax(1) == np.arange(len(partition))[:, None]
         rows = chosen & (partition.log_density > STRAY).T
-        alive = np.flatnonzero(rows.sum(1) >= MIN_RUNS)
+        alive = np.flatnonzero(rows.sum(1) >= ELEMENT_RUNS)
         if len(alive):
             elements = [data.element(rows[e], partition.elements[e].model) for e in alive]
             partition = Partition(data, elements, odds[:, alive].argmax(1))
@@ -136,7 +134,7 @@ def cuts(partition: Partition, e: int, f: Array, slopes: Array) -> Iterator[Part
     yield split(partition, e, 2, 0 * f, slopes)  # at a kink, the values only mislead
     error = partition.error * partition.own[:, e]
     worst = np.flatnonzero(error > WORST * error.max())
-    if len(worst) >= MIN_RUNS and partition.is_uneven() and len(worst) < planes:
+    if len(worst) >= ELEMENT_RUNS and partition.is_uneven() and len(worst) < planes:
         yield carve(partition, e, [worst])  # a small element, which may not even show in the active inputs
 
 
@@ -147,7 +145,7 @@ def improve(partition: Partition, e: int, f: Array, slopes: Array, most: int) ->
         for _ in range(2):  # runs move more freely once the pieces have merged
             trial = merge_elements(move_points(trial), most)
         logger.info("%d elements: leave-one-out error %.3g of the variance", len(trial), trial.error.mean())
-        if trial.score() > partition.score() and trial.error.mean() < MIN_GAIN * partition.error.mean():
+        if trial.score() > partition.score() and trial.error.mean() < SPLIT_GAIN * partition.error.mean():
             return trial
     return None
 
@@ -158,7 +156,7 @@ def search_partition(data: Observations, settings: Settings) -> Partition:
     best = data.whole()
     f, slopes = features(data, settings.n_neighbors)
     while best.error.mean() > best.negligible_error():
-        errors = best.error @ best.own * (best.own.sum(0) >= 2 * MIN_RUNS)
+        errors = best.error @ best.own * (best.own.sum(0) >= 2 * ELEMENT_RUNS)
         better = improve(best, int(errors.argmax()), f, slopes, most) if errors.any() else None
         if better is None:
             break
@@ -173,7 +171,7 @@ def search_rows(data: Observations, rows: Indices, settings: Settings) -> Partit
     N, d = data.x.shape
     x = data.x[rows]
     near = data.near if len(x) == N else neighborhoods(x[:, data.active], np.arange(len(x)), data.near.shape[1])
-    max_terms = min(SEARCH_TERMS_PER_INPUT * d, SEARCH_TERMS)
+    max_terms = min(FIRST_TERMS * d, SEARCH_TERMS)
     few = Observations(x, data.f[rows], near, data.degree, data.tol, max_terms, data.active)
     found = search_partition(few, settings)
     elements = [data.assess(each.model, np.isin(np.arange(N), rows[each.rows])) for each in found.elements]
@@ -198,11 +196,11 @@ def polish(partition: Partition) -> Partition:
 
 def observe(x: Array, f: Array, settings: Settings) -> Partition:
     """One polynomial for all the runs. It says which inputs matter, and only in those are neighbours sought."""
-    model = expand(x, f, settings.degree[1], MAX_TERMS)
+    model = expand(x, f, settings.degree[1], FINAL_TERMS)
     active = model.active
     rows = some_rows(len(x), SEARCH_RUNS, settings.seed)
     near = neighborhoods(x[:, active], rows, settings.n_connect or 2 * active.sum() + 4)
-    return Observations(x, f, near, settings.degree[1], settings.tol, MAX_TERMS, active).whole(model)
+    return Observations(x, f, near, settings.degree[1], settings.tol, FINAL_TERMS, active).whole(model)
 
 
 def find_elements(whole: Partition, settings: Settings) -> Partition:
@@ -213,6 +211,6 @@ def find_elements(whole: Partition, settings: Settings) -> Partition:
     rows = some_rows(len(data.x), SEARCH_RUNS, settings.seed)
     found = search_rows(data, rows, settings)
     if len(rows) < len(data.x):
-        misfits = np.argsort(found.errors.min(1))[-MISFITS:]
+        misfits = np.argsort(found.errors.min(1))[-len(rows) // 4 :]  # where a small element shows
         found = search_rows(data, np.union1d(rows, misfits), settings)
     return polish(found) if len(found) > 1 else whole
