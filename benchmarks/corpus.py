@@ -57,7 +57,7 @@ MECHANISMS = {
     "heavy-tailed prior": Mechanism("MEACD smooth", "models.piecewise.expansion.sparser", first),
     "missing terms": Mechanism("MEACD smooth", "models.piecewise.expansion.SCREEN_TERMS", 0),
     "exact polynomials": Mechanism("MEACD smooth", "models.piecewise.expansion.trimmed", nothing),
-    "straightened inputs": Mechanism("MEACD smooth", "models.piecewise.units.NOTICEABLE", np.inf),
+    "straightened inputs": Mechanism("MEACD smooth", "models.piecewise.units.LEAST_WARP", np.inf),
     "no search if smooth": Mechanism("MEACD smooth", "models.piecewise.partition.SMOOTH_ERROR", 0),
     "moving runs": Mechanism("MEACD irregular", "models.piecewise.search.move_points", first),
     "fronts": Mechanism("MEACD irregular", "models.piecewise.fit.find_fronts", lambda found: [found]),

@@ -127,6 +127,45 @@ def test_bounds_on_the_elements_hold():
     assert [fit(stairs, 200, n_elements=pair).n_elements_ for pair in ((1, 10), (1, 1), (2, 2), (6, 8))] == [4, 1, 2, 6]
 
 
+def test_a_smooth_output_is_not_searched_but_a_faint_kink_is(caplog):
+    def faint(x):
+        return smooth(x) + 0.2 * np.abs(x[:, 1] - 0.4)
+
+    with caplog.at_level("INFO", "meacd"):
+        assert 1e-4 < fit(lambda x: np.exp(np.sin(x.sum(1))), 40, 3).error_ < 0.03
+    assert "leave-one-out" not in caplog.text
+    assert error(fit(faint, 80, 3), faint, 3) < 1e-4
+
+
+# Random simulators
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "run", [lambda rng, mean: rng.binomial(1, mean), lambda rng, mean: rng.poisson(mean)], ids=["pass or fail", "count"]
+)
+def test_discrete_noise_is_not_sorted_into_elements(run, seed):
+    x = design(120, 2, seed)
+    y = run(np.random.default_rng(seed), 0.1 + 0.3 * x[:, 0])
+    model = MEACD().fit(x, y)
+    assert (model.n_elements_, len(model.strays_)) == (1, 0)
+    assert model.predict(random(2000, 2)).mean() == pytest.approx(y.mean(), abs=0.01)
+
+
+def test_a_random_pass_or_fail_beside_a_jump_keeps_its_mean():
+    x = design(150, 2)
+    model = MEACD().fit(x, 3 * (x[:, 0] > 0.5) + np.random.default_rng(0).binomial(1, 0.3, 150))
+    points = random(2000, 2) * [0.4, 1]
+    assert_allclose([model.predict(points + np.r_[shift, 0]).mean() for shift in (0, 0.6)], [0.3, 3.3], atol=0.1)
+
+
+def test_a_few_large_values_of_skewed_noise_are_no_front():
+    x = design(200, 2)
+    mean = 1 + 3 * x[:, 0] + x[:, 1]
+    y = np.random.default_rng(0).exponential(mean) - 1
+    assert np.abs(MEACD().fit(x, y).predict(x) + 1 - mean).max() < 1.5
+
+
 # Tables with a history
 
 

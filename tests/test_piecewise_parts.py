@@ -22,6 +22,12 @@ def test_the_basis_is_numpys_legendre():
     assert_allclose(basis(x), np.polynomial.legendre.legvander(np.linspace(-1, 1, 30), 7), atol=1e-12)
 
 
+def test_a_few_points_get_the_same_terms_as_many():
+    x = random(400, 3)
+    basis = Basis.around(x, likeliest_terms(first_decay(3), np.full(3, 5), 40))
+    assert_allclose(basis(x[:5]), basis(x)[:5], atol=1e-14)
+
+
 def test_the_likeliest_terms_are_those_of_a_full_listing():
     decay = 3 * random(len(first_decay(4)))
     every = np.array(list(itertools.product(range(4), range(6), range(2), range(6))))
@@ -38,6 +44,20 @@ def test_left_out_residuals_equal_explicit_refits():
         rest = np.delete(A, i, 0)
         c = np.linalg.solve(rest.T @ rest + np.diag(model.penalty), rest.T @ np.delete(f, i))
         assert model.squares[i] == pytest.approx((A[i] @ c - f[i, 0]) ** 2, rel=1e-4)
+
+
+def test_idle_terms_of_a_noisy_polynomial_take_less_of_the_noise():
+    test = random(2000, 3)
+    errors = []
+    for seed in range(6):
+        x = random(300, 3, seed=seed)
+        f = (2 * x[:, :1] - 1) ** 3 + x.prod(1, keepdims=True) + np.random.default_rng(seed).normal(0, 0.1, (300, 1))
+        model = expand(x, f, 10, 500)
+        A = model.basis(x)
+        plain = np.linalg.solve(A.T @ A + np.diag(model.penalty), A.T @ f)
+        predicted = model.basis(test) @ np.c_[model.coefficients, plain]
+        errors.append(np.mean((predicted.T - (2 * test[:, 0] - 1) ** 3 - test.prod(1)) ** 2, axis=1))
+    assert np.divide(*np.mean(errors, axis=0)) < 0.9
 
 
 def test_a_product_with_no_main_effects_is_found_and_names_its_inputs():

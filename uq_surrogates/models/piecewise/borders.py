@@ -15,7 +15,7 @@ from scipy import special
 
 from meacd import Array, Indices, Mask, multi_indices
 from uq_surrogates.models.piecewise.decay import likeliest_terms, plain_decay
-from uq_surrogates.models.piecewise.expansion import RIDGE, Basis, dot
+from uq_surrogates.models.piecewise.expansion import SMALL, Basis, dot
 
 MISLABELLED = 1e-4  # the chance that a label is plain wrong
 FACE_TERMS = 130  # of a face: a round costs their square for every run
@@ -25,7 +25,7 @@ HOPELESS = 10  # the fall in evidence that ends the rounds
 DAMPING = 0.7  # the share of each update that is taken, since all the labels are updated at once
 DECIDED = 6  # a run this many standard deviations on its own side of a border has no more to say ...
 NO_LEVERAGE = 1e-3  # ... once its leverage is below this
-WIDENING = 1.5  # of a face's standard deviation, for the doubt about which terms are right
+FACE_DOUBT = 1.5  # of a face's standard deviation, for the doubt about which terms are right
 FALL = 0.6  # of a coefficient's prior standard deviation with each degree
 TERM_PRICE = 0.5  # in evidence, for each term of a face whose terms were picked by the labels
 CORNER_PRICE = 12  # the least evidence that two faces cost
@@ -62,7 +62,7 @@ class Border(NamedTuple):
         value = dot(A, self.mean.T).T
         variance = np.array([(dot(A, root.T) ** 2).sum(1) for root in self.root])
         variance -= value**2 / self.strength[:, None]  # to scale a face up or down does not move it
-        std = np.sqrt(WIDENING**2 * np.maximum(variance, 0) + self.blur**2)
+        std = np.sqrt(FACE_DOUBT**2 * np.maximum(variance, 0) + self.blur**2)
         inside = special.ndtr(value / std).prod(0)
         return inside if self.side else 1 - inside
 
@@ -70,7 +70,7 @@ class Border(NamedTuple):
 def label_likelihood(m: Array, s: Array, inside: Mask) -> tuple[Array, Array, Array]:
     """Each label's probability if the faces' values are N(m, s²); the slope in m of its log; minus the curvature."""
     z = m / s
-    each = np.maximum(special.ndtr(z), RIDGE**3)
+    each = np.maximum(special.ndtr(z), SMALL**3)
     within = each.prod(0)
     p = np.where(inside, within, 1 - within)
     density = np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * s)
@@ -88,14 +88,14 @@ class Posterior:
         self.root = inverse * scale[:, None]
         Z = self.root @ A
         u = Z @ nu[:, :, None]
-        self.strength = (u**2).sum((1, 2)) + RIDGE**3
+        self.strength = (u**2).sum((1, 2)) + SMALL**3
         self.score = (u * inverse).sum(1)  # each coefficient over its prior standard deviation
         self.mean = self.score * scale
         self.freedom = 1 - (inverse**2).sum(1)  # the share of each coefficient that the labels determine
 
         # Each face's value at each run is N(m, v) when that run is left out.
         variance = np.einsum("fji,fji->fi", Z, Z)
-        slack = np.maximum(1 - tau * variance, RIDGE)
+        slack = np.maximum(1 - tau * variance, SMALL)
         m = self.m = (self.mean @ A - variance * nu) / slack
         v = self.v = variance / slack
 
@@ -142,7 +142,7 @@ def propagate(basis: Basis, scale: Array, x: Array, inside: Mask, face: Indices,
 
         if len(theta) and count > 1:  # the first observations are only a guess
             theta = theta + DAMPING * fit.prior_step(traits, theta)
-        precision = curvature / np.maximum(1 - curvature * fit.v, RIDGE)
+        precision = curvature / np.maximum(1 - curvature * fit.v, SMALL)
         tau += DAMPING * (precision - tau)
         nu += DAMPING * (slope + precision * (fit.m + slope * fit.v) - nu)
         undecided = np.abs((fit.m / std).min(0)) < DECIDED

@@ -22,9 +22,9 @@ from uq_surrogates.models.piecewise.decay import admit, first_decay, likeliest_d
 FEW_VALUES = 500  # coordinates, below which a loop over the terms costs more than multiplying by ones
 MIN_RADIUS = 0.01  # of a box, so that an input that barely varies in an element is not magnified
 JITTER = 1e-13  # the least penalty per run, which keeps the normal equations positive definite
-RIDGE = 1e-9  # likewise for the small problems of borders and first guesses, whose numbers are near 1
+SMALL = 1e-9  # likewise for the small problems of borders and first guesses, whose numbers are near 1
 LEAST_NOISE = 1e-24  # keeps the logarithm of an exact fit's noise finite
-EXACT = 1e-18  # a mean squared error that is only rounding
+EXACT_ERROR = 1e-18  # a mean squared error that is only rounding
 ACTIVE = 10  # times the variance that one term explains by chance
 FIRST_TERMS = 30  # of the first fit; in many inputs it has three for each, which tell those that matter
 TERMS_PER_RUN = 3  # the penalty lets a polynomial have more terms than runs; beyond this they add nothing
@@ -102,7 +102,7 @@ class Expansion(NamedTuple):
         """The constant, and the terms that are not lost in the error."""
         size = (self.coefficients**2).sum(1)
         standard_error = self.noise / len(self.squares)
-        return (size > standard_error / 10 + 10 * EXACT) | ~self.basis.k.any(1)
+        return (size > standard_error / 10 + 10 * EXACT_ERROR) | ~self.basis.k.any(1)
 
     @property
     def degree(self) -> int:
@@ -116,7 +116,7 @@ class Expansion(NamedTuple):
     @property
     def active(self) -> Mask:
         """The inputs whose terms explain more than chance would; all of them if none does."""
-        active = self.variances @ (self.basis.k > 0) > ACTIVE * self.squares.mean() / len(self.squares) + EXACT
+        active = self.variances @ (self.basis.k > 0) > ACTIVE * self.squares.mean() / len(self.squares) + EXACT_ERROR
         return active | ~active.any()
 
     def posterior(self, x: Array) -> tuple[Array, Array]:
@@ -136,12 +136,12 @@ class Expansion(NamedTuple):
         x = np.asfortranarray(x)  # what is done column by column is then several times faster
         boxed = np.clip(x, basis.centre - basis.radius, basis.centre + basis.radius)
         overshoot = (f - np.clip(f, *self.bounds)) ** 2
-        rows = np.flatnonzero((boxed != x).any(1) | (overshoot > EXACT).any(1))
+        rows = np.flatnonzero((boxed != x).any(1) | (overshoot > EXACT_ERROR).any(1))
         if not len(rows):
             return f
         safe = np.clip(dot(basis(boxed[rows]), c), *self.bounds)
         step = f[rows] - safe
-        size = np.clip((step**2).sum(1), EXACT**2, 1)  # capped, so that no huge step is trusted
+        size = np.clip((step**2).sum(1), EXACT_ERROR**2, 1)  # capped, so that no huge step is trusted
         variance = self.noise * (dot(basis(x[rows]), self.root[:, terms].T) ** 2).sum(1)
         f[rows] = safe + step * (size / (size + 4 * variance))[:, None]
         return f
@@ -219,7 +219,7 @@ def trimmed(fit: Expansion, x: Array, f: Array) -> Expansion | None:
     terms = (fit.variances > sizes[gaps.argmax()]) | ~fit.basis.k.any(1)
     basis = fit.basis.only(terms)
     c, press = ols_press(basis(x), f)
-    if press > EXACT:
+    if press > EXACT_ERROR:
         return None
     certain = np.zeros((len(c), len(c)))
     squares = np.full(len(x), press)
@@ -260,7 +260,7 @@ def expand(x: Array, f: Array, degree: int | Indices, max_terms: int, like: Expa
 
     inherited = like.basis.k if like else np.empty((0, d), np.intp)  # an exact fit's decay does not tell its terms
     best = ridge(terms(max(FIRST_TERMS, SCREEN_DEGREE * d + 1), inherited), x, f, decay)
-    while best.squares.mean() > EXACT:
+    while best.squares.mean() > EXACT_ERROR:
         missing = missing_terms(best, x, f)
         missing = missing[~is_among(missing, best.basis.k)]
         decay = admit(best.decay, missing, AUDIBLE * N) if len(missing) else best.decay

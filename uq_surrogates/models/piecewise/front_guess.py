@@ -9,7 +9,7 @@ from scipy import linalg
 
 from meacd import Array, Indices, multi_indices
 from uq_surrogates.models.piecewise.borders import FALL, quadric_terms
-from uq_surrogates.models.piecewise.expansion import RIDGE, Basis, dot, expand, inner, most_degrees, solve
+from uq_surrogates.models.piecewise.expansion import SMALL, Basis, dot, expand, inner, most_degrees, solve
 from uq_surrogates.models.piecewise.fronts import PHASE_TERMS, Phase, slide
 from uq_surrogates.models.piecewise.partition import some_rows
 
@@ -27,7 +27,7 @@ def small_profile(trend: Basis) -> Basis:
 
 
 def least_squares(B: Array, values: Array) -> Array:
-    return solve(inner(B, B) + RIDGE * len(B) * np.eye(B.shape[1]), inner(B, values))
+    return solve(inner(B, B) + SMALL * len(B) * np.eye(B.shape[1]), inner(B, values))
 
 
 def surface_between(B: Array, pairs: Indices, weights: Array) -> Array:
@@ -42,7 +42,7 @@ def surface_between(B: Array, pairs: Indices, weights: Array) -> Array:
     mean = (weights * middle).sum(0)  # the constant term takes this out
     size = inner(weights * (middle - mean), middle - mean)
     change = inner(weights * (first - second), first - second)
-    coefficients = linalg.eigh(change, size + RIDGE * np.eye(len(size)))[1][:, -1:]
+    coefficients = linalg.eigh(change, size + SMALL * np.eye(len(size)))[1][:, -1:]
     return dot(B[:, 1:] - mean, coefficients)
 
 
@@ -56,7 +56,7 @@ def first_phase(x: Array, f: Array, degree: int, pairs: Indices) -> Phase:
     quadric = basis(x)
     plane = quadric[:, basis.k.sum(1) <= 1]
     first, second = (f - dot(plane, least_squares(plane, f)))[pairs, 0]
-    steps = (first - second) ** 2 + RIDGE**3
+    steps = (first - second) ** 2 + SMALL**3
     smoothed = dot(quadric, least_squares(quadric, f))
     guesses = [
         surface_between(plane, pairs, steps),  # through the steepest steps
@@ -67,7 +67,7 @@ def first_phase(x: Array, f: Array, degree: int, pairs: Indices) -> Phase:
     penalty = GUESS_PENALTY * 2.0 ** profile.k.sum(1)
     trials = []
     for values in guesses:
-        w = least_squares(quadric, SPREAD * values / (values.std() + RIDGE))[:, 0]
+        w = least_squares(quadric, SPREAD * values / (values.std() + SMALL))[:, 0]
         scale = SPREAD * max(np.abs(w).max(), 1) * FALL ** (basis.k.sum(1) > 1)
         trials.append(slide(x[rows], f[rows], profile, penalty, Phase(basis, w, scale)))
     return min(trials, key=lambda trial: trial[1])[0]

@@ -16,7 +16,7 @@ from uq_surrogates.models.piecewise.front_guess import first_phase
 from uq_surrogates.models.piecewise.fronts import Front, Phase, fit_front
 from uq_surrogates.models.piecewise.outputs import leading_components
 from uq_surrogates.models.piecewise.partition import Element, Observations, Partition, some_rows
-from uq_surrogates.models.piecewise.search import SEARCH_RUNS, SEARCH_TERMS
+from uq_surrogates.models.piecewise.search import SAMPLE_RUNS, SEARCH_TERMS
 from uq_surrogates.models.piecewise.spread import MAX_VARIANCE
 
 logger = logging.getLogger("meacd")
@@ -24,7 +24,7 @@ logger = logging.getLogger("meacd")
 FRONT_RUNS = 8  # for each term of a plane: fewer cannot pay for a phase and a profile
 RUNS_INSIDE = 2  # likewise, inside the front: with fewer the hard border stays
 PROGRESS = 0.7  # a round should cut the error to this share ...
-PATIENCE = 2  # ... and this many in a row that do not are the last
+STALLED_ROUNDS = 2  # ... and this many in a row that do not are the last
 OUTCLASSED = 3  # times its rival's error: a front with more is given up
 
 
@@ -42,7 +42,7 @@ def refine(x: Array, f: Array, phase: Phase, degree: int, tol: float) -> Front:
     front = fit_front(x, f, phase, degree, max_terms)
     best = front
     stalled = 0
-    while stalled < PATIENCE and best.error > tol:
+    while stalled < STALLED_ROUNDS and best.error > tol:
         front = fit_front(x, f, front.grown(most_degrees(x)), degree, max_terms, front.profile)
         stalled = 0 if front.error < PROGRESS * best.error else stalled + 1
         best = min(best, front, key=lambda each: each.error)
@@ -54,7 +54,7 @@ def front_element(data: Observations, front: Front, rows: Mask) -> Element:
     x = data.x[rows]
     front = front.with_full_doubt(x, most_degrees(x))
     pairs = neighbour_pairs(data, rows)
-    first, second = pairs[:, some_rows(pairs.shape[1], 2 * SEARCH_RUNS)]
+    first, second = pairs[:, some_rows(pairs.shape[1], 2 * SAMPLE_RUNS)]
     along = np.random.default_rng(0).random((len(first), 1))
     probes = x[first] + along * (x[second] - x[first])
     variance = by_chunks(lambda points: front.posterior(points)[1], probes)
@@ -71,7 +71,7 @@ def find_front(data: Observations, rows: Mask, rival: float, phase: Phase | None
     if min(n, pairs.shape[1]) < FRONT_RUNS * (d + 1):
         return None
     phase = phase or first_phase(x, leading_components(f, 1), data.degree, pairs)
-    some = some_rows(n, SEARCH_RUNS)
+    some = some_rows(n, SAMPLE_RUNS)
     front = refine(x[some], f[some], phase, data.degree, data.tol)
     logger.info("a front through %d runs: leave-one-out error %.3g of the variance", n, front.error)
     if front.error > OUTCLASSED * rival:

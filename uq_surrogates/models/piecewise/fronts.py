@@ -36,7 +36,8 @@ from uq_surrogates.models.piecewise.outputs import leading_components
 PROFILE_DEGREE = 24  # in s: a step with exponential tails needs about this many
 PHASE_TERMS = 70  # at most: a cubic in 5 inputs, or a quadric in 10
 SIGNIFICANT = 3  # standard deviations from zero, for a term of the phase to stay and to bring in others
-NEW_SCALE = 0.15  # the prior standard deviation of a new term, over the size of the term one degree below
+OWN_SCALE = 1.5  # a term's prior standard deviation, over its size in the last fit
+NEW_SCALE = 0.15  # that of a new term, over the size of the term one degree below
 SLIDE = {"ftol": 0.002, "maxfev": 30, "factor": 0.1}  # MINPACK's least gain, most trials, and longest first step
 INSIDE = 0.02  # of a front's height: a run whose value is this far from both sides lies inside
 
@@ -186,7 +187,7 @@ class Front(NamedTuple):
         terms, which = np.unique(np.vstack([basis.k[kept], children]), axis=0, return_inverse=True)
         which = which.ravel()
 
-        own_scale = np.where(linear, size.max(), size)
+        own_scale = np.where(linear, size.max(), OWN_SCALE * size)
         scale = np.zeros(len(terms))
         np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
         start = np.bincount(which[: kept.sum()], w[kept], len(terms))

@@ -13,12 +13,12 @@ from uq_surrogates.core.inputs import GivenInputs, Inputs
 from uq_surrogates.core.repeats import Table
 from uq_surrogates.core.tables import TINY, by_chunks, name_rows, read_count, varies
 from uq_surrogates.models.emulator import Emulator, fit_emulator
-from uq_surrogates.models.piecewise.expansion import EXACT
+from uq_surrogates.models.piecewise.expansion import EXACT_ERROR
 from uq_surrogates.models.piecewise.paper import Published
 from uq_surrogates.models.piecewise.partition import TYPICAL
 from uq_surrogates.models.piecewise.robust import fit_robust
 from uq_surrogates.models.piecewise.search import Settings
-from uq_surrogates.models.piecewise.units import FAR
+from uq_surrogates.models.piecewise.units import FAR_AWAY
 from uq_surrogates.models.regressor import Regressor
 
 CLOSE = 3  # typical errors, within which a prediction counts as right,
@@ -156,9 +156,9 @@ class MEACD(Regressor):
 
     def _read(self, X: ArrayLike) -> Array:
         X = self._surface().read_points(X)
-        far = np.abs(self._model.units(X)) >= FAR
+        far = np.abs(self._model.units(X)) >= FAR_AWAY
         if far.any():
-            raise ValueError(f"X is {FAR} times the runs' range away in {name_rows(far)}: are the units the same?")
+            raise ValueError(f"X is {FAR_AWAY} times the runs' range away in {name_rows(far)}: are the units the same?")
         return X
 
     def _settings(self, table: Table) -> Settings:
@@ -178,7 +178,7 @@ class MEACD(Regressor):
             read_range(self.degree, "degree", least=0),
             None if self.n_neighbors is None else read_range(self.n_neighbors, "n_neighbors", least=1),
             None if self.n_connect is None else read_count(self.n_connect, "n_connect", least=1),
-            float(tol) if paper else max(float(tol), EXACT),
+            float(tol) if paper else max(float(tol), EXACT_ERROR),
             self.seed or 0,
         )
         neighbors = max(*settings.n_neighbors or [5 * d], settings.n_connect or 0) if paper else 0

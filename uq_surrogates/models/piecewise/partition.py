@@ -18,7 +18,7 @@ SPARE_VOTE = 0.05  # for an element that holds none of a run's neighbours
 ELEMENT_PRICE = 10  # in log-density: about what the terms of a border cost
 TYPICAL = 0.98  # the quantile at which errors are clipped, to leave out those at a border
 BORDER_DOUBT = 3e-5  # the share of the squared jumps below which a gain is lost in the doubt about their place
-UNEVEN = 3  # the mean of squared errors over their median, which is 2.2 for normal noise
+UNEVEN_ERRORS = 3  # the mean of squared errors over their median, which is 2.2 for normal noise
 SMOOTH_ERROR = 1e-3  # a polynomial with less error than this ...
 SMOOTH_SLACK = 0.3  # ... that leaves less than this share of the runs' freedom to noise needs no rival
 
@@ -160,7 +160,7 @@ class Partition:
 
     def is_uneven(self) -> bool:
         """Whether the errors gather in a few runs, as those of noise would not."""
-        return self.error.mean() > UNEVEN * np.median(self.error) + self.data.tol
+        return self.error.mean() > UNEVEN_ERRORS * np.median(self.error) + self.data.tol
 
     def joined(self, group: list[int], element: Element) -> "Partition":
         """The partition with one element, the last, in place of a group."""

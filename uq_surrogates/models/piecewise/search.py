@@ -26,7 +26,7 @@ from uq_surrogates.models.piecewise.partition import (
 
 logger = logging.getLogger("meacd")
 
-SEARCH_RUNS = 2000  # a larger table is searched on a sample of this size, and then again with its worst misfits
+SAMPLE_RUNS = 2000  # a larger table is searched on a sample of this size, and then again with its worst misfits
 FINAL_TERMS = 500  # of a final polynomial
 SEARCH_TERMS = 120  # the most while searching: enough to tell a jump from a slope
 CLUSTERED = 3  # of many outputs, the principal components that are clustered
@@ -198,7 +198,7 @@ def observe(x: Array, f: Array, settings: Settings) -> Partition:
     """One polynomial for all the runs. It says which inputs matter, and only in those are neighbours sought."""
     model = expand(x, f, settings.degree[1], FINAL_TERMS)
     active = model.active
-    rows = some_rows(len(x), SEARCH_RUNS, settings.seed)
+    rows = some_rows(len(x), SAMPLE_RUNS, settings.seed)
     near = neighborhoods(x[:, active], rows, settings.n_connect or 2 * active.sum() + 4)
     return Observations(x, f, near, settings.degree[1], settings.tol, FINAL_TERMS, active).whole(model)
 
@@ -208,7 +208,7 @@ def find_elements(whole: Partition, settings: Settings) -> Partition:
     data = whole.data
     if settings.n_elements[0] == 1 and whole.is_resolved():
         return whole
-    rows = some_rows(len(data.x), SEARCH_RUNS, settings.seed)
+    rows = some_rows(len(data.x), SAMPLE_RUNS, settings.seed)
     found = search_rows(data, rows, settings)
     if len(rows) < len(data.x):
         misfits = np.argsort(found.errors.min(1))[-len(rows) // 4 :]  # where a small element shows

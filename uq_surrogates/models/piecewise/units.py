@@ -9,8 +9,8 @@ from meacd import Array, Mask
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.tables import varies
 
-FAR = 10_000  # ranges of the runs, beyond which powers of x could overflow
-NOTICEABLE = 0.1  # a warp that moves no run by this share of the range is not worth a second fit
+FAR_AWAY = 10_000  # ranges of the runs, beyond which powers of x could overflow
+LEAST_WARP = 0.1  # a warp that moves no run by this share of the range is not worth a second fit
 SAME = 1e-7  # the relative difference up to which a point is taken to lie on a bound
 
 
@@ -27,7 +27,7 @@ class Units(NamedTuple):
             X = self.warp(self.inputs, X)
         columns = varies(self.box)
         low, high = self.warped_box[:, columns]
-        return np.clip((X[:, columns] - low) / (high - low), -FAR, FAR)
+        return np.clip((X[:, columns] - low) / (high - low), -FAR_AWAY, FAR_AWAY)
 
     def reaches(self, X: Array) -> Mask:
         """False where x cannot tell X from other points: off a constant column, or beyond a warped support."""
@@ -54,5 +54,5 @@ def robust_units(X: Array, inputs: Inputs | None) -> Iterator[Units]:
     if inputs is not None:
         straight = Units(Inputs.straighten, inputs, linear.box, inputs.straighten(linear.box))
         keeps_inputs = varies(straight.warped_box)[varies(X)].all()
-        if keeps_inputs and np.abs(straight(X) - linear(X)).max() > NOTICEABLE:
+        if keeps_inputs and np.abs(straight(X) - linear(X)).max() > LEAST_WARP:
             yield straight
