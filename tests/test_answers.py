@@ -122,3 +122,11 @@ def test_results_pickle_with_their_intervals_and_refuse_a_level_in_percent():
         np.testing.assert_equal(pickle.loads(pickle.dumps(result)).confidence_interval(), result.confidence_interval())
         with pytest.raises(ValueError, match="confidence_level"):
             result.confidence_interval(95)
+
+
+def test_a_rare_mode_in_larger_units_than_another_is_not_lost():
+    def margin(X):
+        return np.minimum(1000 * (4.5 - X[:, :8].sum(1) / np.sqrt(8)), 4.7 - X[:, 8:].sum(1) / np.sqrt(8))
+
+    result = probability(surface(margin, [NORMAL] * 16), None, 0)
+    assert result.value == pytest.approx(special.ndtr([-4.5, -4.7]).sum(), rel=0.08)

@@ -10,9 +10,10 @@ from uq_surrogates.core.tables import Array, Mask, varies
 N_POINTS = 2048  # that stand for the laws
 MAX_RUNS = 2000  # that stand for a larger table
 MARGIN = 0.1  # of the runs' range along an axis, by which a point may lie beyond them
+RUNS_PER_AXIS = 5  # among fewer, some principal axis is narrow by chance
 HOLE = 2.5  # a point this many times farther from the runs than is usual lies in a hole
 UNCOVERED = 0.1  # the share of the laws that may lie off the runs, beyond what so few runs always leave
-LUCK = 4  # n random runs can leave a share of this / n more than an even design does
+LUCK = 2  # n random runs can leave a share of this / n more than an even design does
 LONG_GAP = 2  # times the mean gap between an input's values: a longer one marks a tail, and counts as only this long
 FEW_LEFT = 0.2  # if the runs cover less of their box, they lie near a curve or a surface
 NEIGHBOURS = 4  # towards which points are then placed
@@ -29,7 +30,9 @@ def off_the_runs(X: Array, points: Array, usual: Array) -> Mask:
     centre = X.mean(axis=0)
     units = np.ptp(X, axis=0)[columns]
     x, points, usual = ((table - centre)[:, columns] / units for table in (X, points, usual))
-    axes = np.hstack([np.eye(len(units)), np.linalg.eigh(x.T @ x)[1]])
+    axes = np.eye(len(units))
+    if len(x) >= RUNS_PER_AXIS * len(units):
+        axes = np.hstack([axes, np.linalg.eigh(x.T @ x)[1]])
     low = (x @ axes).min(axis=0)
     high = (x @ axes).max(axis=0)
     margin = (MARGIN + 2 / len(x)) * (high - low)  # n runs leave a share 2 / n outside their range
