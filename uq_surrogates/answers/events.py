@@ -17,7 +17,8 @@ from uq_surrogates.core.tables import TINY, Array, by_chunks
 Margins = Callable[[Array], Array]  # from scores (n, d) to how far each output lies outside its event, (n, m)
 
 WIDENINGS = np.array([0, 1.8, 3.6])  # the parts at the origin have a standard deviation of 1 + this / √d
-SEARCH_POINTS = 4096  # in each round of the search
+SEARCH_POINTS = 4096  # in each round of the search, at most,
+POINTS_PER_SCORE = 256  # and with few inputs
 SPREADS = (2.5, 1.8, 1.3, 1, 1)  # of the scores in its first rounds: under wider laws, no region is rare
 MAX_ROUNDS = 10  # a round gains a factor of ten or more in rarity
 ELITE = 0.02  # the share of a round's points, those nearest to the event, on which the next is centred at least
@@ -79,7 +80,8 @@ def find_event(margins: Margins, d: int, rng: np.random.Generator) -> Array:
     from the centre would lose a region whose margin is in larger units than another's.
     """
     none = np.empty((0, d))
-    first = draw_cloud(SEARCH_POINTS, none, rng)
+    n = min(POINTS_PER_SCORE * (d + 2), SEARCH_POINTS)
+    first = draw_cloud(n, none, rng)
     chances = first.weights @ (margins(first.Z) < 0)
     rare = np.argsort(chances, kind="stable")[: np.sum(chances < COMMON)]
     found = [none]
@@ -87,7 +89,7 @@ def find_event(margins: Margins, d: int, rng: np.random.Generator) -> Array:
         centres = none
         for round in range(MAX_ROUNDS):
             spread = SPREADS[min(round, len(SPREADS) - 1)]
-            Z, weights = draw_cloud(SEARCH_POINTS, centres / spread, rng)
+            Z, weights = draw_cloud(n, centres / spread, rng)
             margin = margins(spread * Z)[:, output]
             level = max(np.quantile(margin, ELITE), 0)
             elite = margin < level if (margin < level).any() else margin <= level  # a plateau shows no way down

@@ -22,6 +22,7 @@ DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
 IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
+LOCAL = 0.7  # a goal's reach: a threshold is placed by runs near it, whatever a smooth kernel believes
 UNSEEN = 4.0  # with k runs as far out as an event, this / (k + 2)² of it may lie in regions that none has shown
 
 
@@ -71,6 +72,12 @@ class Event:
         rare = self.holds(self.surface.runs(special.ndtri(quasi_uniform(SIDE_POINTS, d, rng)))).mean(axis=0) < 0.5
         return rare, find_event(self.margins(rare), d, rng)
 
+    def belief(self, Z: Array, known: Belief | None = None) -> Belief:
+        """About the runs that have these scores, with the doubt about the way to the thresholds."""
+        belief = self.surface.belief_about_runs(Z, known)
+        further = self.surface.model.tail_error(self.surface.points(Z), belief.mean, np.array([self.above, self.below]))
+        return belief._replace(stds=np.hypot(belief.stds, further))
+
     def miscounted(self, belief: Belief, weights: Array) -> Array:
         """The probability that is expected to be wrongly counted in, and wrongly left out, (2, m).
 
@@ -89,7 +96,7 @@ class Event:
         miscounted = np.zeros((2, surface.m))
         unseen = np.zeros(surface.m)
         for rows in chunks(len(cloud.Z), 4 * surface.width):
-            belief = surface.belief_about_runs(cloud.Z[rows])
+            belief = self.belief(cloud.Z[rows])
             miscounted += self.miscounted(belief, cloud.weights[rows])
             unseen += (cloud.weights[rows] * unseen_share(surface, cloud.Z[rows])) @ (self.holds(belief.mean) == rare)
         return miscounted, unseen
@@ -138,7 +145,7 @@ def threshold_question(surface: Surface, threshold: Array) -> Question:
 
 
 def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: Array) -> Goal:
-    """An error costs the probability that it miscounts, as a share of the event's.
+    """An error costs the square of its chance to miscount a point, over the event's probability.
 
     The more of the interval is due to regions that no run has shown, the more runs go in search of them.
     """
@@ -155,10 +162,9 @@ def event_goal(surface: Surface, rng: np.random.Generator, above: Array, below: 
     kept = rng.permutation(relevant[(np.abs(Z[relevant]) <= REACH).all(axis=1)])
 
     def cost(rows: Indices, belief: Belief) -> Array:
-        if surface.model.n_noises:
-            belief = belief.moved_to(surface.runs(Z[kept[rows]]))
+        belief = event.belief(Z[kept[rows]], belief)
         chance = belief.chance(event.above, event.below)
-        return np.where(event.holds(belief.mean), 1 - chance, chance) / chances
+        return np.where(event.holds(belief.mean), 1 - chance, chance) ** 2 / chances
 
     explore = np.sum(unseen / chances) / (np.sum((unseen + miscounted) / chances) + TINY)
-    return Goal(surface.points(Z[kept]), weights[kept], cost, max(EXPLORE, explore))
+    return Goal(surface.points(Z[kept]), weights[kept], cost, max(EXPLORE, explore), LOCAL)

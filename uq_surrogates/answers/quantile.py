@@ -67,7 +67,7 @@ def quantile(surface: Surface, q: float) -> QuantileResult:
     rng = np.random.default_rng(surface.seed)
     value, centres, (_, weights), y = locate(surface, q, rng)
     cloud = draw_cloud(min(DOUBT_POINTS, len(y) // 4), centres, rng)
-    belief = surface.belief_about_runs(cloud.Z)
+    belief = Event(surface, value, value).belief(cloud.Z)
     unseen = cloud.weights * unseen_share(surface, cloud.Z)
 
     spread = np.sqrt(weights @ (y - value) ** 2) + cloud.weights @ belief.rms()

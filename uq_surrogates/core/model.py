@@ -143,6 +143,13 @@ class Model:
         """The points, in units in which distances between runs are measured."""
         raise NotImplementedError
 
+    def tail_error(self, X: Array, mean: Array, thresholds: Array) -> Array:
+        """The further error, (n, m), of outputs on their way to some thresholds, (k, m), that few runs have reached.
+
+        A new regime may set in there. The belief leaves this out, as it cannot move an output towards the other tail.
+        """
+        return np.zeros_like(mean)
+
     def runs_beyond(self, X: Array) -> Array:
         """How many runs lie at least as far from the centre of the inputs as each point, (n,)."""
         return np.full(len(X), np.inf)

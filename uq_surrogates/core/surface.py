@@ -74,9 +74,9 @@ class Surface:
         """The outputs of those runs, (n, m)."""
         return by_chunks(lambda Z: self.model.run(self.points(Z), Z[:, self.d :]), Z, self.width)
 
-    def belief_about_runs(self, Z: Array) -> Belief:
-        """The belief about those outputs, for one chunk."""
-        belief = self.model.belief(self.points(Z))
+    def belief_about_runs(self, Z: Array, known: Belief | None = None) -> Belief:
+        """The belief about those outputs, for one chunk. `known` is that about their mean response, if at hand."""
+        belief = known or self.model.belief(self.points(Z))
         return belief.moved_to(self.runs(Z)) if self.model.n_noises else belief
 
     def shaped(self, values: Array) -> Any:

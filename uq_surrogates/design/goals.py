@@ -28,6 +28,7 @@ class Goal(NamedTuple):
     weights: Array  # (n,)
     cost: Callable[[Indices, Belief], Array]
     explore: float = EXPLORE
+    reach: float = 4.0  # a run tells nothing of points this many times as far from it as from any other run
 
 
 class Question(NamedTuple):

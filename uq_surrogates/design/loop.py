@@ -20,8 +20,6 @@ from uq_surrogates.design.goals import Goal, Question
 N_CANDIDATES = 512  # points to choose a batch from; the cost is summed over twice as many
 N_EXPLORING = 128  # of the candidates, whatever their cost, for the runs that explore
 BATCH = 128  # runs that are picked from one set of candidates
-LOCAL = 1.0  # without a kernel, errors are correlated over this many times the distance to the nearest run,
-FARTHEST = 4.0  # and with one, over no more than this many
 GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples spread any share of exploring runs evenly among the others
 
 
@@ -31,6 +29,7 @@ class Cloud(NamedTuple):
     X: Array  # (n, d)
     costs: Array  # (n, m): of the error in each output, weight included
     explore: float
+    reach: float
 
 
 def thin(goal: Goal, surface: Surface, rng: np.random.Generator) -> Cloud:
@@ -46,7 +45,7 @@ def thin(goal: Goal, surface: Surface, rng: np.random.Generator) -> Cloud:
     boost = np.maximum(priorities[kept[-1]] / totals[kept], 1) if len(kept) < len(every) else np.ones(len(kept))
     kept_costs = boost[:, None] * by_chunks(costs, kept, 4 * surface.width)
     exploring = np.resize(every, N_EXPLORING)
-    return Cloud(goal.X[np.r_[exploring, kept]], np.pad(kept_costs, [(N_EXPLORING, 0), (0, 0)]), goal.explore)
+    return Cloud(goal.X[np.r_[exploring, kept]], np.pad(kept_costs, [(N_EXPLORING, 0), (0, 0)]), *goal[3:])
 
 
 class Site(VarianceReduction):
@@ -54,11 +53,19 @@ class Site(VarianceReduction):
 
     `X`, (n, f), is what its model sees at the cloud's points, and `costs`, (n, m), what the error of each output
     costs there. `points` are the same points where distances are measured, and so are its `runs`, the points to
-    `avoid`, and those `pending`, which have been picked already.
+    `avoid`, and those `pending`, which have been picked already. `reach` is the goal's; without a kernel it is 1 at most.
     """
 
     def __init__(
-        self, model: Model, X: Array, costs: Array, points: Array, runs: Array, avoid: Array, pending: Array
+        self,
+        model: Model,
+        X: Array,
+        costs: Array,
+        points: Array,
+        runs: Array,
+        avoid: Array,
+        pending: Array,
+        reach: float,
     ) -> None:
         to_run = KDTree(runs).query(points)[0] + SAME_POINT
         tried = np.vstack([runs, avoid, pending])
@@ -70,10 +77,10 @@ class Site(VarianceReduction):
 
         apart = cdist(points, points[:N_CANDIDATES], "sqeuclidean") / np.outer(gaps, gaps[:N_CANDIDATES])
         kernels = model.kernels(X, X[:N_CANDIDATES])
-        kernels = [each._replace(covariance=each.covariance * np.exp(-apart / (2 * FARTHEST**2))) for each in kernels]
+        kernels = [each._replace(covariance=each.covariance * np.exp(-apart / (2 * reach**2))) for each in kernels]
         others = np.setdiff1d(range(model.m), [column for kernel in kernels for column in kernel.columns])
         if len(others):
-            kernels.append(Kernel(others, np.exp(-apart / (2 * LOCAL**2)), np.ones(len(X)), SAME_POINT))
+            kernels.append(Kernel(others, np.exp(-apart / (2 * min(reach, 1) ** 2)), np.ones(len(X)), SAME_POINT))
         self.candidates = Candidates(points[:N_CANDIDATES], tried)
         self.parts = [VarianceReduction(costs[:, k.columns].sum(axis=1), *k[1:], self.candidates) for k in kernels]
         self.gains = self.integrate()
@@ -122,7 +129,7 @@ def suggest(surface: Surface, question: Question, runs: Array, avoid: Array, n: 
     chosen = np.empty((0, surface.d))
     while len(chosen) < n:
         cloud = thin(question.goal(surface, rng), surface, rng)
-        site = Site(surface.model, cloud.X, cloud.costs, *map(locate, (cloud.X, runs, avoid, chosen)))
+        site = Site(surface.model, cloud.X, cloud.costs, *map(locate, (cloud.X, runs, avoid, chosen)), cloud.reach)
         batch = picks({"": site}, {"": 1}, len(runs) + len(avoid) + len(chosen), cloud.explore)
         rows = [pick[""] for pick in islice(batch, min(n - len(chosen), BATCH))]
         if not rows:

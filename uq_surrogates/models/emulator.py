@@ -22,10 +22,9 @@ from uq_surrogates.models.outliers import find_outliers
 EXPLAINED = 4  # standard deviations, within which a suspected outlier is none
 FORESEEN = 0.1  # and the share of its predicted distance from the median by which it may be missed besides
 MAX_ERRORS = 32  # independent errors among the outputs
-NOISE_DOUBT = 8  # the variance that a fit to n runs may mistake for noise is this / n of it
 NOISE_DRAWS = 15  # for each run, that show where noise puts an atom
 AS_FAR = 0.8  # a run at this share of a point's distance from the centre counts as far out as it
-TAIL_RUNS = 5  # the most extreme, which are too few to show how an output goes on
+TAIL_RUNS = 4  # the most extreme, which are too few to show how an output goes on
 TAIL_DOUBT = 13  # times the relative left-out error: the share of the way beyond them that is in doubt,
 MOST_TAIL_DOUBT = 2  # up to this
 ERRATIC = 0.2  # of the outputs' spread: an error between a grid's values that leaves them unknown
@@ -50,7 +49,7 @@ class Emulator(Model):
         if not kept.all():
             self.left_out[~kept] = table.Y[~kept] - by_chunks(regression.mean, table.X[~kept], self.m)
         self._noise = Noise(regression, table.take(kept))
-        self.n_noises = int(self._noise.is_present)
+        self.n_noises = int(self._noise.is_random.any())
         self._grids = find_grids(regression, table.X)
         self.varied = varies(table.runs)
 
@@ -73,8 +72,7 @@ class Emulator(Model):
     def belief(self, X: Array) -> Belief:
         belief = self.regression.belief(X)
         doubts = [grid.std(X) for grid in self._grids]
-        doubts.append(self._beyond_the_runs(X, belief.mean))
-        doubts.append(self.noise(X, belief.mean) * np.sqrt(min(NOISE_DOUBT / len(self.table.points), 1)))
+        doubts.append(self._noise.doubt(X, belief.mean))
         belief = belief._replace(stds=functools.reduce(np.hypot, doubts, belief.stds))
         if self.outliers.any():
             belief = self._with_outliers(belief, X)
@@ -97,13 +95,12 @@ class Emulator(Model):
         spacing = np.median(runs.query(runs.data[:: 1 + runs.n // 256], [2], eps=1)[0])
         return Y[[last - 1, -last]], np.minimum(TAIL_DOUBT * error, MOST_TAIL_DOUBT), spacing + TINY
 
-    def _beyond_the_runs(self, X: Array, mean: Array) -> Array:
-        """The error, (n, m), of an output beyond those that most runs have shown, where a new regime may set in.
-
-        It is a share of the way beyond them: the greater, the less the regression has understood of the runs.
-        """
+    def tail_error(self, X: Array, mean: Array, thresholds: Array) -> Array:
+        """A share of the way beyond the edge of the runs: the greater, the less the regression has understood them."""
         edges, doubt, spacing = self._tails
-        std = doubt * np.abs(mean - np.clip(mean, *edges))
+        ends = np.where(np.isfinite(thresholds), thresholds, edges[0])
+        towards = np.clip(mean, np.minimum(ends.min(axis=0), edges[0]), np.maximum(ends.max(axis=0), edges[1]))
+        std = doubt * np.abs(towards - np.clip(mean, *edges))
         rows = np.flatnonzero(std.any(axis=1))
         if len(rows):
             std[rows] *= np.minimum(self._trees[0].query(self.locate(X[rows]), eps=1)[0] / spacing, 1)[:, None]
@@ -140,7 +137,7 @@ class Emulator(Model):
     def atoms(self) -> Atoms:
         points = self.table.points
         predicted = (self.table.Y - self.left_out)[points]
-        n = NOISE_DRAWS if len(self._noise.random) and self.m <= MAX_VECTOR else 1
+        n = NOISE_DRAWS if self.n_noises and self.m <= MAX_VECTOR else 1
         scores = special.ndtri((np.arange(n)[:, None] + np.random.default_rng(0).random(len(points))) / n)
         noises = [self._noise.draw(self.table.X[points], predicted, z) for z in scores]
         return Atoms(self.table.runs, predicted + np.array(noises))

@@ -7,9 +7,10 @@ from uq_surrogates.core.model import Regression
 from uq_surrogates.core.repeats import Table
 from uq_surrogates.core.tables import TINY, Array, by_chunks
 
-DOMINANT = 0.5  # the share of the left-out variance that must be noise, for the residuals to tell of it,
-MIN_RUNS = 30  # and how many it takes
-NEGLIGIBLE = 0.02  # of the left-out variance, and its square of the standard deviation
+DOMINANT = 0.4  # of the left-out variance: less noise is more likely a misfit, and counts as the model's error
+INAUDIBLE = 1e-3  # likewise of the standard deviation
+MISTAKEN = 8  # the share of the noise's variance that may still be a misfit is this / n, for n runs
+MIN_RUNS = 30  # that tell how the noise varies, and its law
 MAX_RUNS = 5000  # that are looked at
 MAX_TERMS = 4  # in the size of the noise
 LEAST_SIZE = 0.1  # of the usual size
@@ -33,9 +34,10 @@ class Noise:
         scatter = np.sum((table.deviations / self.unit) ** 2, axis=0) / max(len(table.points) - len(table.X), 1)
         self.unseen = self.unit * np.sqrt(np.maximum(scatter - variance, 0))
         share = np.maximum(variance, scatter) / (np.mean((residuals / self.unit) ** 2, axis=0) + TINY)
-        audible = np.sqrt(share) * self.unit > NEGLIGIBLE**2 * table.Y.std(axis=0)
-        self.is_present = bool((audible & (share > NEGLIGIBLE)).any())
-        self.random = np.flatnonzero((share > DOMINANT) & (len(X) >= MIN_RUNS))
+        audible = np.sqrt(variance) * self.unit > INAUDIBLE * table.Y.std(axis=0)
+        self.is_random = ((share > DOMINANT) & audible) | (scatter > 0)
+        self.random = np.flatnonzero(self.is_random & (len(X) >= MIN_RUNS))  # those with a fitted size and law
+        self.doubted = np.where(self.is_random, np.sqrt(min(MISTAKEN / len(table.points), 1)), regression.margin)
         self.laws: dict[int, tuple[Array, Array]] = {}  # scores and quantiles, for each output that is not normal
         if len(self.random):
             self.box = np.c_[X, mean].min(axis=0), np.ptp(np.c_[X, mean], axis=0) + TINY
@@ -67,9 +69,15 @@ class Noise:
             if stats.jarque_bera(ratio / size).pvalue < BY_CHANCE:
                 self.laws[j] = empirical_law(ratio / size)
 
+    def doubt(self, X: Array, mean: Array) -> Array:
+        """The part of the regression's noise, (n, m), that may be its own error."""
+        return self.doubted * self.regression.noise(X, mean)
+
     def size(self, X: Array, mean: Array) -> Array:
         """The standard deviation, (n, m)."""
-        size = np.hypot(self.regression.noise(X, mean), self.unseen)
+        if not self.is_random.any():
+            return np.zeros_like(mean)
+        size = self.is_random * np.hypot(self.regression.noise(X, mean), self.unseen)
         if len(self.random):
             shared, own = self._terms(X, mean)
             c = self.coefficients

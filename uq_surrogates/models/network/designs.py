@@ -123,4 +123,4 @@ class Plan:
         costs = errors / errors.sum(axis=1, keepdims=True) * np.reshape(self.shares.get(name, 0), (-1, 1))
         points = node.locate(X)
         avoid = node.failures.data if node.failures else points[:0]
-        return Site(emulator, X, costs, points, node.locate(emulator.table.X), avoid, points[:0])
+        return Site(emulator, X, costs, points, node.locate(emulator.table.X), avoid, points[:0], self.cloud.reach)
