@@ -20,6 +20,7 @@ from uq_surrogates.design.goals import EXPLORE, Goal, Question
 COUNT_POINTS = 2**15  # on which the predictions are counted
 DOUBT_POINTS = 2**13  # on which the error bars are, at several times the cost
 SIDE_POINTS = 512  # that tell which side of a threshold is the rare one
+GRAIN = 1e-3  # of a probability: a sampling error that the scatter of even points may not show
 UNRESOLVED = 1e-10  # a probability that the points could miss altogether
 IRRELEVANT = 0.01  # the far tails that hold this share of an event's probability cannot change it, and get no runs
 LOCAL = 0.7  # a goal's reach: a threshold is placed by runs near it, whatever a smooth kernel believes
@@ -131,7 +132,7 @@ def probability(surface: Surface, above: Any, below: Any) -> ProbabilityResult:
         for rows in chunks(len(Z), surface.width):
             count += weights[rows] @ (event.holds(surface.runs(Z[rows])) == rare)
     value = np.where(rare, counts.mean(axis=0), 1 - counts.mean(axis=0))
-    sampling = STUDENT * counts.std(axis=0, ddof=1) / np.sqrt(N_REPLICATES)
+    sampling = STUDENT * counts.std(axis=0, ddof=1) / np.sqrt(N_REPLICATES) + GRAIN * counts.mean(axis=0)
 
     miscounted, unseen = event.standard_errors(draw_cloud(DOUBT_POINTS, centres, rng), rare)
     errors = miscounted + sampling + unseen * np.array([~rare, rare])

@@ -90,7 +90,7 @@ class Emulator(Model):
         last = min(TAIL_RUNS, len(Y) // 3 + 1)
         units = np.ptp(Y, axis=0) + TINY
         variance = np.var((Y - Y[0]) / units, axis=0) + TINY
-        error = np.sqrt(np.mean((self.left_out[~self.outliers] / units) ** 2, axis=0) / variance)
+        error = np.sqrt(np.mean(np.clip(self.left_out, -units, units) ** 2 / (units**2 + TINY), axis=0) / variance)
         runs = self._trees[0]
         spacing = np.median(runs.query(runs.data[:: 1 + runs.n // 256], [2], eps=1)[0])
         return Y[[last - 1, -last]], np.minimum(TAIL_DOUBT * error, MOST_TAIL_DOUBT), spacing + TINY
