@@ -72,6 +72,7 @@ MECHANISMS = {
     # models/kriging
     "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
     "skewed start": Mechanism("GP", "models.kriging.search.SKEWED", np.inf),
+    "ridge": Mechanism("GP", "models.kriging.search.ridge_start", lambda estimate, _: estimate),
     "tree kernel": Mechanism("GP", "models.kriging.search.search_trees", lambda _, radial, __: radial),
     # models/tensor. The last five guard against a silent miss or serve many inputs, which the tests show better.
     "log basis": Mechanism("TBCF", "models.tensor.marginals.SKEWED", np.inf),
@@ -232,7 +233,9 @@ NOISY = {
     "hinge": Problem(hinge, 3, 200, noise(0.1)),
     "pass or fail": Problem(lambda x: 0.05 + 0.5 * x[:, 0] ** 2, 2, 300, lambda y, rng: rng.binomial(1, y)),
     "counts": Problem(lambda x: 0.2 + 2 * x[:, 0] * x[:, 1], 3, 200, lambda y, rng: rng.poisson(y)),
-    "step and coin": Problem(lambda x: 3 * (bent(x) > 0), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3),
+    "step and coin": Problem(
+        lambda x: 3 * (bent(x) > 0), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3
+    ),
     "skewed": Problem(lambda x: 1 + 3 * x[:, 0] + x[:, 1], 2, 200, lambda y, rng: rng.exponential(y)),
 }
 TABLES = {

@@ -59,6 +59,7 @@ CASES = {
     "ripples": (lambda X: np.sin(30 * X[:, 0]) * np.sin(25 * X[:, 1]), 2, 400, 0.1),
     "faint ripples on a trend": (lambda X: X[:, 0] + 0.05 * np.sin(90 * X[:, 0]), 1, 80, 1e-3),
     "ripples in a sum": (lambda X: np.sum(30 * X**2 - 5 * np.cos(60 * X), axis=1), 2, 120, 1e-2),
+    "an oblique wave": (lambda X: np.sin(X @ [3, -2, 1, 2.5, 2]), 5, 60, 1e-2),
     "an effect with no trend": (lambda X: X[:, 1:].sum(axis=1) + np.cos(4 * np.pi * X[:, 0]), 8, 70, 1e-3),
 }
 
@@ -106,10 +107,10 @@ def test_idle_inputs_leave_the_tree_and_faint_ones_stay():
     assert_array_equal(steps[3:], 0)
 
 
-def test_a_radial_kernel_stays_where_it_is_better_and_still_gives_a_tree():
+def test_an_oblique_kink_takes_a_ridge_and_still_gives_a_tree():
     X = points(80, 3)
     gp = GP().fit(X, np.abs(X[:, 0] - X[:, 2]))
-    assert "radial" in repr(gp)
+    assert "ridge" in repr(gp)
     assert {0, 2} in groups(gp.tree_)
     assert GP().fit(X[:, 0], X[:, 0]).tree_ == 0
     assert not hasattr(GP(), "tree_")

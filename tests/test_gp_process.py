@@ -6,12 +6,12 @@ from numpy.testing import assert_allclose
 
 from uq_surrogates.models.kriging.bends import bend, unbend
 from uq_surrogates.models.kriging.fit import farthest_first, sketch
-from uq_surrogates.models.kriging.kernels import Radial, Tree, profile
+from uq_surrogates.models.kriging.kernels import Radial, Ridge, Tree, profile
 from uq_surrogates.models.kriging.likelihood import restricted_likelihood
 from uq_surrogates.models.kriging.process import Parameters, Process, Sample
 
 TREE = Tree(np.array([[0, 2], [1, 3]]))  # (1, (0, 2))
-KERNELS = [(Radial(), 1), (TREE, 7)]  # and their numbers of settings
+KERNELS = [(Radial(), 1), (Ridge(), 4), (TREE, 7)]  # and their numbers of settings
 
 
 def random_sample(n, m=1, replicates=False):

@@ -74,6 +74,25 @@ class Radial:
         return Slopes(g, steps, by_roughness[None])
 
 
+class Ridge(Radial):
+    """A radial kernel with one more coordinate, b · z, for an output that varies most along an oblique direction.
+
+    Its settings are the log roughness and the asinh of b, which thus grows as readily as the lengths do.
+    """
+
+    def extended(self, z: Array, settings: Array) -> Array:
+        return np.vstack([z, np.einsum("d,da", np.sinh(settings[1:]), z)])
+
+    def variogram(self, za: Array, zb: Array, settings: Array) -> Array:
+        return super().variogram(self.extended(za, settings), self.extended(zb, settings), settings)
+
+    def slopes(self, za: Array, zb: Array, settings: Array) -> Slopes:
+        g, by_point, by_roughness = super().slopes(self.extended(za, settings), self.extended(zb, settings), settings)
+        tilts = settings[1:, None, None]
+        by_tilt = (za[:, :, None] - zb[:, None]) * np.cosh(tilts) * by_point[-1]
+        return Slopes(g, by_point[:-1] + np.sinh(tilts) * by_point[-1], np.vstack([by_roughness, by_tilt]))
+
+
 class Tree:
     """A profile for each input, joined two at a time up a binary tree.
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from uq_surrogates.core.tables import Array, Mask
-from uq_surrogates.models.kriging.kernels import Tree
+from uq_surrogates.models.kriging.kernels import Ridge, Tree
 from uq_surrogates.models.kriging.likelihood import Loss, restricted_likelihood
 from uq_surrogates.models.kriging.process import EPS, Parameters, Sample, product
 
@@ -24,6 +24,7 @@ class Prior(NamedTuple):
 LOG_LENGTH = Prior(0.5, 1.7, 1, 16)  # counted from the log diagonal of the runs' box
 X_BEND = Prior(0, 0.6, 1, 4.5)  # a stronger one would isolate single runs
 LOG_ROUGHNESS = Prior(0, 2, 1.5, 12)
+TILT = Prior(0, 1.5, 1, 16)
 COUPLING = Prior(0, 3, 2, 30)  # wide, since exact sums and products are common
 BALANCE = Prior(0, 2, 2, 30)
 LOG_NOISE = Prior(-17, 1e3, 4.5, 23)  # flat, but for the lean
@@ -31,10 +32,7 @@ Y_BEND = Prior(0, 1, 1, 20)
 FREEDOM = 4  # of Student's t
 NOISE_LEAN = 0.03  # loss per unit of log noise: no noise at all is about three times as likely as much of it
 PLATEAU = 0.1  # an output with this share of its runs at one extreme is clipped, and a bend would put its pole there
-
-# What the curvature at one optimum does not show of a model's complexity:
-SEARCH_PRICE = 1  # that it is the best of several
-BEND_PRICE = 2  # and, times their number over the runs to spare, that bends can fit a handful of runs in many ways
+BEND_PRICE = 2  # in complexity, times the number of bends over the runs to spare
 
 MAX_STEPS = 50
 MIN_GAIN = 0.002  # in loss per degree of freedom of the mean, which is worth about 0.2% of the error
@@ -72,7 +70,8 @@ class Objective:
         self.model = estimate.model
         self.free = free_hyperparameters(sample, estimate)
         d = self.model.d
-        settings = [LOG_ROUGHNESS]
+        self.n_tilts = d * isinstance(self.model.kernel, Ridge)
+        settings = [LOG_ROUGHNESS] + [TILT] * self.n_tilts
         if isinstance(self.model.kernel, Tree):
             settings = [LOG_ROUGHNESS] * d + [COUPLING] * (d - 1) + [BALANCE] * (d - 1)
         priors = np.array([*[LOG_LENGTH] * d, *[X_BEND] * d, *settings, LOG_NOISE, Y_BEND])
@@ -102,7 +101,9 @@ class Objective:
         widths[-2] = 0
         sharpness = lapack.dsyevd(hessian * widths * widths[:, None], compute_v=False)[0]
         n, d = self.sample.x.shape
-        unseen = SEARCH_PRICE + BEND_PRICE * self.free[d] * (2 * d + 2) / max(n - 2 * d - 3, 1)
+        # The curvature at one optimum does not show that it is the best of several, that a ridge can be turned to pass
+        # between the runs, or that bends can fit a handful of runs in many ways.
+        unseen = 1 + self.n_tilts + BEND_PRICE * self.free[d] * (2 * d + 2) / max(n - 2 * d - 3, 1)
         return np.log(np.maximum(sharpness, 1)).sum() / 2 + unseen
 
 

@@ -1,4 +1,4 @@
-"""The choice of a model: a radial kernel or one on a tree, with or without bends.
+"""The choice of a model: a radial kernel, one with a ridge or one on a tree, with or without bends.
 
 Each candidate starts from a simpler one. The likelihood also has optima that put ripples, or an effect with no trend,
 down to noise, so a poor fit is tried again from short lengths.
@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 
 from uq_surrogates.models.kriging.bends import bend
-from uq_surrogates.models.kriging.kernels import Radial, Tree
+from uq_surrogates.models.kriging.kernels import Radial, Ridge, Tree
 from uq_surrogates.models.kriging.optimiser import Y_BEND, Estimate, log_diagonal, optimise
 from uq_surrogates.models.kriging.process import EPS, FLOOR, Parameters, Process, Sample, rms
 
@@ -95,9 +95,18 @@ def tree_start(estimate: Estimate, sample: Sample, seed: int) -> Estimate:
     interactions = squareform(relative * relative.T, checks=False)
     links = linkage(interactions.max() - interactions, "average")
     couplings = np.log(np.clip(interactions.max() - links[:, 2], np.sqrt(EPS), np.exp(WEAK_COUPLING))) - WEAK_COUPLING
-    roughnesses = np.broadcast_to(model.settings[:d], d)
+    roughnesses = model.settings[:d] if isinstance(model.kernel, Tree) else np.full(d, model.settings[0])
     theta = np.r_[model.theta[: 2 * d], roughnesses, couplings, np.zeros(d - 1), model.theta[-2:]]
     return Estimate(Parameters(Tree(links[:, :2].astype(int)), theta, d), estimate.bent)
+
+
+def ridge_start(estimate: Estimate, sample: Sample) -> Estimate:
+    """A radial model with longer lengths, except along the direction in which its mean varies most."""
+    _, theta, d = estimate.model
+    process = Process(estimate.model, sample)
+    direction = np.linalg.svd(process.gradient(process.z).reshape(d, -1), full_matrices=False)[0][:, 0]
+    theta = np.r_[theta[:d] + 1, theta[d:-2], np.arcsinh(np.e * direction), theta[-2:]]
+    return Estimate(Parameters(Ridge(), theta, d), estimate.bent)
 
 
 def additive_start(sample: Sample, model: Parameters) -> Estimate:
@@ -150,7 +159,7 @@ def search_trees(sample: Sample, radial: Candidate, seed: int) -> Candidate:
 
 
 def search(sample: Sample, seed: int) -> list[Candidate]:
-    """The best radial model and the best on a tree, unless one is far behind."""
+    """The best radial model, with a ridge or without, and the best on a tree, unless one is far behind."""
     d = sample.x.shape[1]
     straight = trial(sample, radial_start(d, log_diagonal(sample.x) - 1, MUCH_NOISE))
     bent = search_bends(sample, straight)
@@ -161,6 +170,7 @@ def search(sample: Sample, seed: int) -> list[Candidate]:
     tree = search_trees(sample, bent if bent.lead_over(straight) > CLEAR_LEAD else straight, seed)
     if tree.lead_over(radial) > CLEAR_LEAD:
         return [tree]
+    radial = better(radial, trial(sample, ridge_start(radial.estimate, sample)))
     if radial.lead_over(tree) > CLEAR_LEAD:
         return [radial]
     return [radial, tree]
@@ -190,6 +200,7 @@ def choose(sample: Sample, seed: int) -> Estimate:
         winners = search(sample.take(slice(n_search)), seed)
         candidates = [trial(sample, with_faint_noise(sample, each.estimate)) for each in winners]
     chosen = better(candidates[0], candidates[-1])
-    if chosen.error > POOR_FIT:
-        chosen = better(trial(sample, radial_start(d, -np.log(n) / d)), chosen)  # the spacing of the runs
+    log_spacing = -np.log(n) / d
+    if chosen.error > POOR_FIT and log_spacing < -1:  # else the first start was about as short
+        chosen = better(trial(sample, radial_start(d, log_spacing)), chosen)
     return chosen.estimate
