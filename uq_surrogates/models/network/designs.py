@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from nested_gp import Pick, Values, clustering
+from nested_gp import Pick, clustering
 from uq_surrogates.core.inputs import quasi_uniform
 from uq_surrogates.core.surface import Surface
-from uq_surrogates.core.tables import TINY, Array, chunks, finite_rows
+from uq_surrogates.core.tables import TINY, Array
 from uq_surrogates.design.goals import Question, accuracy_goal
 from uq_surrogates.design.loop import N_CANDIDATES, N_EXPLORING, Site, picks, thin
 from uq_surrogates.models.kriging.regression import MAX_RUNS
 from uq_surrogates.models.network.curves import ranges
+from uq_surrogates.models.network.emulated import Emulated
 from uq_surrogates.models.network.fitted import Fitted
 
 STRATEGIES = ("best", "chained", "clustering")
@@ -61,11 +62,15 @@ class Plan:
 
         model: Any = surface.model
         goal = question.goal(surface, rng)
-        known = ~model.failing(goal.X)  # no run can lower the error elsewhere
+        known = ~model.failing(goal.X, model.fragile)  # no run can lower the error elsewhere
         self.cloud = thin(goal._replace(cost=lambda rows, belief: goal.cost(rows, belief) * known[rows]), surface, rng)
         variances = model.variances(self.cloud.X)
         shares = np.einsum("nm,nmc->cn", self.cloud.costs, variances / variances.sum(axis=2, keepdims=True))
         self.shares = dict(zip(model.costly, shares, strict=True))  # of the cost at each point, by code
+        self.values = network.walk(self.cloud.X, Emulated.plausible)
+        self.useless = network.fails(self.values, network.fragile)
+        if strategy == "chained":
+            self.useless = dict.fromkeys(self.useless, np.any(list(self.useless.values()), axis=0))
 
     def batch(self, costs: Mapping[str, float], spent: float, budget: float) -> Iterator[Pick]:
         """The first picks, until the budget is used or the goal needs a refit."""
@@ -86,9 +91,7 @@ class Plan:
 
     def picks(self, costs: Mapping[str, float], spent: float) -> Iterator[Pick]:
         """The runs, best first, of the codes that are named in `costs`, after runs that have cost `spent`."""
-        parts = [{name: node.read(values) for name, node in self.network.costly.items()} for values in self._values()]
-        names = [name for name in self.network.costly if name in costs]
-        sites = {name: self._site(name, np.concatenate([part[name] for part in parts])) for name in names}
+        sites = {name: self._site(name) for name in self.network.costly if name in costs}
         if self.strategy != "clustering":
             return picks(sites, costs, spent, self.cloud.explore, self.strategy == "chained") if sites else iter([])
         for site in sites.values():
@@ -97,30 +100,22 @@ class Plan:
 
     def arguments(self, batch: list[Pick]) -> dict[str, Array]:
         """Each picked code's arguments, side by side."""
-        nodes = self.network.nodes
-        picked: dict[str, list[Array]] = {}
-        for rows, values in zip(self._chunks(), self._values(), strict=True):
-            for name, row in (each for pick in batch for each in pick.items() if rows.start <= each[1] < rows.stop):
-                given = [(nodes.get(source), values[source][row - rows.start]) for source in nodes[name].sources]
-                whole = [node.lift(value) if node and node.lift else value for node, value in given]
-                picked.setdefault(name, []).append(np.concatenate(whole))
-        return {name: np.array(picked[name]) for name in nodes if name in picked}
+        lifts = self.network.lifts
+        picked = {}
+        for name, node in self.network.costly.items():
+            if rows := [pick[name] for pick in batch if name in pick]:
+                given = ((lifts.get(source), self.values[source][rows]) for source in node.code.inputs)
+                picked[name] = np.hstack([lift(values) if lift else values for lift, values in given])
+        return picked
 
-    def _chunks(self) -> Iterator[slice]:
-        return chunks(len(self.cloud.X), self.network.width)
-
-    def _values(self) -> Iterator[Values]:
-        """The results on which codes would be run, at one chunk of the cloud after another."""
-        return (self.network.walk(self.cloud.X[rows], lambda node, X: node.plausible(X)) for rows in self._chunks())
-
-    def _site(self, name: str, X: Array) -> Site:
-        """For a code that would read X at the cloud's points. Its outputs share its cost as they share its error."""
+    def _site(self, name: str) -> Site:
+        """A code's outputs share its cost as they share its error."""
         node = self.network.costly[name]
         emulator = node.emulator
-        useless = self.network.failing(self.cloud.X).any(axis=1) if self.strategy == "chained" else node.fails(X)
-        X = np.where((useless | ~finite_rows(X))[:, None], emulator.table.X[0], X)  # as if they had been run
-        errors = (emulator.belief(X).rms() / ranges(emulator.table.Y)) ** 2 + TINY
+        X = node.read(self.values)
+        X[self.useless[name]] = emulator.table.X[0]  # as if they had been run
+        errors = (emulator.belief(X).rms() / ranges(node.results)) ** 2 + TINY
         costs = errors / errors.sum(axis=1, keepdims=True) * np.reshape(self.shares.get(name, 0), (-1, 1))
-        points = node.locate(X)
+        points = emulator.locate(X)
         avoid = node.failures.data if node.failures else points[:0]
-        return Site(emulator, X, costs, points, node.locate(emulator.table.X), avoid, points[:0], self.cloud.reach)
+        return Site(emulator, X, costs, points, node.located_runs.data, avoid, points[:0], self.cloud.reach)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from nested_gp import Code, by_name
+from nested_gp import Code
 from uq_surrogates.core.estimator import Estimator, NotFitted, Posterior
 from uq_surrogates.core.inputs import read_inputs
 from uq_surrogates.core.repeats import MIN_POINTS
@@ -21,9 +21,9 @@ from uq_surrogates.design.goals import Question
 from uq_surrogates.design.loop import N_CANDIDATES
 from uq_surrogates.models.kriging.regression import MAX_RUNS
 from uq_surrogates.models.network.designs import Plan, space_filling
-from uq_surrogates.models.network.fitted import N_SURVEY, Fitted
+from uq_surrogates.models.network.emulated import Emulated
+from uq_surrogates.models.network.fitted import Fitted
 from uq_surrogates.models.network.logbook import Arguments, CodeRuns, Logbook
-from uq_surrogates.models.network.nodes import Emulated, Formula, Node
 from uq_surrogates.models.network.wiring import final_codes, leading_to, read_codes, read_target, wire
 
 logger = logging.getLogger(__name__)
@@ -167,18 +167,22 @@ class NestedGP(Estimator):
 
     def predict(self, X: ArrayLike, code: Any = None) -> Array:
         """The result, (n,) or (n, m) as the code returns it; NaN where a known formula has no value."""
-        surface = self._surface(code)
-        return surface.shaped(self._network(surface).prediction(surface.read_points(X)))
+        return self._where_defined(super().predict(X, code), X, code)
 
     def posterior(self, X: ArrayLike, method: str = "linear", code: Any = None) -> Posterior:  # type: ignore[override]
         """The mean and the standard deviation of a new run: "linear" is Y_nest^lin, "monte_carlo" samples Y_nest."""
         if method not in ("linear", "monte_carlo"):
             raise ValueError(f'method must be "linear" or "monte_carlo", not {method!r}')
-        surface = self._surface(code)
-        if method == "monte_carlo":
-            return Posterior(*surface.shaped(self._network(surface).monte_carlo(surface.read_points(X))))
-        mean = self.predict(X, code)
-        return Posterior(mean, np.where(np.isnan(mean), np.nan, super().posterior(X, code).std))
+        surface: Any = self._surface(code)
+        if method == "linear":
+            return Posterior(*self._where_defined(super().posterior(X, code), X, code))
+        both = surface.shaped(surface.model.monte_carlo(surface.read_points(X)))
+        return Posterior(*self._where_defined(both, X, code))
+
+    def _where_defined(self, values: ArrayLike, X: ArrayLike, code: Any) -> Array:
+        surface: Any = self._surface(code)
+        lacking = surface.shaped(surface.model.failing(surface.read_points(X), surface.model.formulas))
+        return np.where(lacking, np.nan, values)
 
     def __repr__(self) -> str:
         costs = self._costs()
@@ -233,7 +237,7 @@ class NestedGP(Estimator):
                 self._emulated[name] = node
             node.failures = None
             if name in book.failed:
-                node.failures = KDTree(node.locate(node.read(book.by_source(name, book.failed[name]))))
+                node.failures = KDTree(node.emulator.locate(node.read(book.by_source(name, book.failed[name]))))
         self._surfaces = {}
         self._state = state
 
@@ -244,32 +248,13 @@ class NestedGP(Estimator):
         code = targets if several else targets[0]
         self._refit()
         if code not in self._surfaces:
-            network = self._join(targets)
-            shapes = {name: network.nodes[name].shape for name in targets}
+            codes = [self._codes[name] for name in leading_to(self._wiring, targets)]
+            shapes = self._logbook.shapes
+            network = Fitted(self._inputs, codes, self._emulated, shapes, targets, self.seed)
             names = [name + f"[{j[0]}]" if j else name for name in targets for j in np.ndindex(shapes[name])]
             shape = (network.m,) if several else shapes[code]
             self._surfaces[code] = Surface(network, self._inputs, shape, self.seed, names if several else None, code)
         return self._surfaces[code]
-
-    @staticmethod
-    def _network(surface: Surface) -> Any:
-        return surface.model
-
-    def _join(self, targets: Sequence[str]) -> Fitted:
-        """The part of the network that some codes need. Each formula is called, to show the shape of its result."""
-        survey = self._inputs.draw(N_SURVEY, np.random.default_rng(self.seed))
-        values = by_name(self._names, survey)
-        shapes = self._logbook.shapes
-        nodes: dict[str, Node] = {}
-        for name, sources in leading_to(self._wiring, targets).items():
-            code = self._codes[name]
-            node = self._emulated[name] if code.cost else Formula(code, [shapes[source] for source in sources])
-            node = nodes[name] = node.reading(nodes)
-            if isinstance(node, Formula):
-                node.find_shape(node.read(values), shapes.get(name))
-            shapes[name] = node.shape
-            values[name] = node.mean(node.read(values))
-        return Fitted(self._inputs, nodes, targets, survey, self.seed)
 
     def _read_threshold(self, threshold: Any) -> tuple[Surface, Array]:
         if not isinstance(threshold, Mapping):
@@ -283,8 +268,8 @@ class NestedGP(Estimator):
         """The next runs, among candidates that are new each time."""
         tried = sum(self._logbook.count(name) + self._logbook.count_failed(name) for name in self._wiring)
         surface = self._surface(question.code)
-        scope = self._surface(self._results) if strategy == "chained" else surface
-        return Plan(question, surface, self._network(scope), strategy, np.random.default_rng([self.seed, tried]))
+        scope: Any = self._surface(self._results) if strategy == "chained" else surface
+        return Plan(question, surface, scope.model, strategy, np.random.default_rng([self.seed, tried]))
 
     def _run_batch(self, plan: Plan, budget: float) -> None:
         book = self._logbook

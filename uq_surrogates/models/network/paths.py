@@ -4,7 +4,7 @@ A derivative says nothing across a jump. So where the belief about a code is a m
 on a *path* of its own, and along each path the errors are linearised as in nested_gp.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,27 +13,23 @@ from nested_gp import Values
 from uq_surrogates.core.model import Belief
 from uq_surrogates.core.tables import TINY, Array, Indices
 from uq_surrogates.models.network.curves import ranges
-from uq_surrogates.models.network.nodes import Emulated, Node
+from uq_surrogates.models.network.emulated import Emulated
+from uq_surrogates.models.network.nodes import Node
 
 LEAST_WEIGHT = 1e-4  # of a path
 MAX_PARTS = 3  # of one code's mixture
 
+Beliefs = Callable[[Emulated, Array], Belief]
+
 
 class Paths(NamedTuple):
-    """Along each of p paths, a result is values[name] + effects[name] ξ, for Q independent standard normal errors ξ.
+    """Along each of p paths, a result is values[name] + effects[name] ξ, for Q independent standard normal errors ξ."""
 
-    The paths of a point stand together.
-    """
-
-    points: Indices  # (p,)
+    points: Indices  # (p,), in rising order
     weights: Array  # (p,), summing to 1 over a point's paths
     values: Values  # (p, m)
     effects: Values  # (p, m, Q)
-    departures: Values  # (p,): how far a costly code's part lies from its prediction, squared and relative
-
-    def forked(self, rows: Indices, chances: Array) -> "Paths":
-        arrays = ({name: array[rows] for name, array in each.items()} for each in self[2:])
-        return Paths(self.points[rows], self.weights[rows] * chances, *arrays)
+    departures: Array  # (p, c): how far each costly code's part lies from its prediction, squared and relative
 
 
 def by_point(points: Indices, values: Array) -> Array:
@@ -44,23 +40,15 @@ def by_point(points: Indices, values: Array) -> Array:
     return table
 
 
-def own_errors(nodes: Mapping[str, Emulated]) -> dict[str, slice]:
-    """Where the errors of each costly code lie in ξ."""
-    edges = np.cumsum([0] + [node.emulator.mixing.shape[1] for node in nodes.values()]).tolist()
-    return dict(zip(nodes, map(slice, edges, edges[1:]), strict=True))
-
-
 def likely_parts(belief: Belief, weights: Array) -> tuple[Indices, Array, Array, Array]:
     """The parts worth a path, at points of these weights: each one's point, its chance, its means and its stds.
 
     Outputs that have weights of their own go together, each with its likeliest part, then with its second, and so on.
     """
-    each = np.broadcast_to(belief.weights, belief.means.shape)
-    order = np.argsort(-each, axis=0, kind="stable")[:MAX_PARTS]
-    each = np.take_along_axis(each, order, 0)
+    order = np.argsort(-belief.weights, axis=0, kind="stable")[:MAX_PARTS]
+    each = np.take_along_axis(belief.weights, order, 0)
     chances = each.max(axis=2)
     order = np.where(2 * each >= chances[:, :, None], order, order[0])
-    chances[0] = each[0].min(axis=1) + TINY
     chances[1:] *= chances[1:] * weights > LEAST_WEIGHT
     chances /= chances.sum(axis=0)
     points, parts = np.nonzero(chances.T)
@@ -68,23 +56,22 @@ def likely_parts(belief: Belief, weights: Array) -> tuple[Indices, Array, Array,
     return points, chances[parts, points], means, stds
 
 
-def follow(nodes: Mapping[str, Node], own: Mapping[str, slice], inputs: Values) -> Paths:
-    """The paths from n points through the nodes, which are listed upstream first."""
-    n = len(next(iter(inputs.values())))
-    Q = max((errors.stop for errors in own.values()), default=0)
-    paths = Paths(np.arange(n), np.ones(n), dict(inputs), {name: np.zeros((n, 1, Q)) for name in inputs}, {})
+def follow(nodes: Mapping[str, Node], owners: Indices, values: Values, belief_of: Beliefs) -> Paths:
+    """The paths through the nodes, from the inputs' values. `owners`, (Q,), numbers the costly code of each error."""
+    n = len(next(iter(values.values())))
+    points, weights, departures = np.arange(n), np.ones(n), np.empty((n, 0))
+    effects = {name: np.zeros((n, 1, len(owners))) for name in values}
     for name, node in nodes.items():
-        X = node.read(paths.values)
-        paths.effects[name] = node.effects(X, paths.effects)
-        if not isinstance(node, Emulated):
-            paths.values[name] = node.mean(X)
-            continue
-        belief = node.belief(X)
-        rows, chances, means, stds = likely_parts(belief, paths.weights)
-        if len(rows) > len(X):
-            paths = paths.forked(rows, chances)
-        paths.values[name] = means
-        paths.effects[name][:, :, own[name]] = stds[:, :, None] * node.emulator.mixing
-        departures = (means - belief.mean[rows]) / ranges(node.emulator.table.Y)
-        paths.departures[name] = np.sum(departures**2, axis=1) + TINY
-    return paths
+        X = node.read(values)
+        belief = belief_of(node, X) if isinstance(node, Emulated) else None
+        values[name] = belief.mean if belief else node.mean(X)
+        effects[name] = node.effects(X, values[name], effects)
+        if belief and isinstance(node, Emulated):
+            rows, chances, means, stds = likely_parts(belief, weights)
+            points, weights = points[rows], weights[rows] * chances
+            values, effects = ({name: array[rows] for name, array in each.items()} for each in (values, effects))
+            effects[name][:, :, owners == departures.shape[1]] = stds[:, :, None] * node.emulator.mixing
+            departure = np.sum(((means - values[name]) / ranges(node.results)) ** 2, axis=1)
+            departures = np.column_stack([departures[rows], departure + TINY])
+            values[name] = means
+    return Paths(points, weights, values, effects, departures)
