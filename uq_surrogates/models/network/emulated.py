@@ -2,21 +2,18 @@
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from nested_gp import Code, Values
-from uq_surrogates.core.coverage import among_runs
-from uq_surrogates.core.dependence import Rows
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.laws import SCORES, Law
 from uq_surrogates.core.model import MAX_VECTOR, Belief, Regression
 from uq_surrogates.core.repeats import MIN_POINTS, Table, merge_repeats
 from uq_surrogates.core.runs import exact_keys
-from uq_surrogates.core.tables import Array, Indices, Mask, own_size, varies
+from uq_surrogates.core.tables import TINY, Array, Indices, Mask, own_size, varies
 from uq_surrogates.models.choice import fit_either
 from uq_surrogates.models.emulator import Emulator, fit_emulator
 from uq_surrogates.models.kriging.regression import MAX_FEATURES, Kriging
@@ -25,6 +22,8 @@ from uq_surrogates.models.network.nodes import Node
 
 BLURRED = 0.02  # a prediction that is unsure by this share of the results' range may be unlike any true one,
 BEYOND = 0.5  # and so may one that lies this share of the range beyond them
+GOOD = 1e-3  # of a result's standard deviation: a Gaussian process with less left-out error needs no rival,
+FAIR = 0.05  # nor, in a quick refit, one with less than this, unless a border is known
 FAINT = 0.02  # of a result's standard deviation: noise that is small enough to linearise
 
 
@@ -49,10 +48,10 @@ class Nearest(Regression):
         return Belief.normal(self.table.Y[distances.argmin(axis=1)], stds)
 
 
-class Fit(NamedTuple):
-    own_units: bool  # of the columns of any curves that are read
-    emulator: Emulator
-    krigings: list[Kriging]  # all that were tried, in order, for those of a quick refit to start from
+def relative_error(regression: Regression, Y: Array) -> Array:
+    """The RMS left-out error of each output, over its standard deviation."""
+    units = ranges(Y)
+    return np.sqrt(np.mean((regression.left_out / units) ** 2, axis=0) / (np.var(Y / units, axis=0) + TINY))
 
 
 class Emulated(Node):
@@ -77,27 +76,47 @@ class Emulated(Node):
         self.m = self.results.shape[1]
         self.exact: dict[bytes, int] = {}  # the runs that are taken at their word, as rows of the table
 
-        # One unit for a whole curve keeps its flat tails flat, but drowns a part of it that is in smaller units.
-        choices = {False, any(argument.shape[1] > MAX_VECTOR for argument in arguments.values())}
-        start_fit = start.fit if start and start.m == self.m else None
-        fits = [self._fit(arguments, own, laws, seed, start_fit) for own in ([start.fit.own_units] if start else choices)]
-        self.fit: Fit = min(fits, key=lambda fit: np.linalg.norm(fit.emulator.left_out / ranges(self.results)))
-        self.maps = [scores(arguments[name], self.fit.own_units) for name in code.inputs]
-        self.emulator = self.fit.emulator
+        self.krigings: list[Kriging] = []  # all that were tried, in order, for those of a quick refit to start from
+        starts = iter(start.krigings if start and start.m == self.m else [])
+        self.own_units: bool = start.own_units if start else False
+        if not start and any(argument.shape[1] > MAX_VECTOR for argument in arguments.values()):
+            # One unit for a whole curve keeps its flat tails flat, but drowns a part of it that is in smaller units.
+            tables = [self._table(arguments, own_units, laws) for own_units in (False, True)]
+            if min(len(table.X) for table, *_ in tables) >= MIN_POINTS:
+                trials = [Kriging(table, seed, units) for table, units, _ in tables]
+                self.own_units = bool(np.argmin([relative_error(trial, self.results).sum() for trial in trials]))
+                starts = iter([trials[self.own_units]])
+        table, units, inputs = self._table(arguments, self.own_units, laws)
+        enough = FAIR if start and not start.emulator.has_borders else GOOD
+
+        def fit(table: Table) -> Regression:
+            """A smooth code keeps its Gaussian process, whose errors guide the designs better than a polynomial's."""
+            smooth = Kriging(table, seed, units, next(starts, None))
+            self.krigings.append(smooth)
+            if relative_error(smooth, table.Y).max() <= enough:
+                return smooth
+            either = fit_either(table, inputs, seed, smooth)
+            return either if either.has_borders else smooth
+
+        self.emulator: Emulator
+        if len(table.X) >= MIN_POINTS and varies(table.X).any():
+            self.emulator = fit_emulator(fit, table, inputs)
+        else:
+            self.emulator = Emulator(Nearest(table, units), table, np.ones(len(table.X), bool), inputs)
         self.n_noises = self.emulator.n_noises
-        table = self.emulator.table
         self.is_loud = np.any(self.noise(table.X, table.Y).mean(axis=0) > FAINT * self.results.std(axis=0))
 
-    def _fit(self, arguments: Values, own_units: bool, laws: Mapping[str, Law], seed: int, start: Fit | None) -> Fit:
+    def _table(self, arguments: Values, own_units: bool, laws: Mapping[str, Law]) -> tuple[Table, Array, Inputs]:
+        """Read any curves in these units. Returns the runs, and the natural size and the law of each of their columns.
+
+        A result of another code is taken to be normal, so that distances in it are plain, also beyond the runs.
+        """
         self.maps = [scores(arguments[name], own_units) for name in self.code.inputs]
         _, first, same = np.unique(np.hstack(list(arguments.values())), True, True, axis=0)
         X = self.read(arguments)[first][same.ravel()]  # replicates stay equal to the last digit
         d = X.shape[1]
         if d > MAX_FEATURES:
             raise ValueError(f"code {self.code.name!r} reads {d} numbers, but an emulator takes at most {MAX_FEATURES}")
-        table = merge_repeats(X, self.results)[0]
-
-        # A result of another code is taken to be normal, so that distances in it are plain, also beyond the runs.
         units = np.where(varies(X), np.ptp(X, axis=0), own_size(X))
         columns: list[Law] = []
         for name, to_scores in zip(self.code.inputs, self.maps, strict=True):
@@ -106,20 +125,7 @@ class Emulated(Node):
                 units[own] = units[own].max()  # a curve's minor scores stay minor
             quantiles = X[:, own].mean(axis=0) + np.outer(SCORES / np.sqrt(12), units[own])
             columns += [laws.get(name) or Law(SCORES, values, (-np.inf, np.inf)) for values in quantiles.T]
-        inputs = Inputs(None, columns)
-        if len(table.X) < MIN_POINTS or not varies(X).any():
-            return Fit(own_units, Emulator(Nearest(table, units), table, np.ones(len(table.X), bool), inputs), [])
-        if not laws.keys() >= arguments.keys():  # results go together, so the models are compared among the runs
-            inputs = inputs._replace(tables=(Rows(list(range(d)), among_runs(table.X, self.n_points, seed)),))
-
-        krigings: list[Kriging] = []
-        starts = iter(start.krigings if start else [])
-
-        def fit(table: Table) -> Regression:
-            krigings.append(Kriging(table, seed, units, next(starts, None)))
-            return fit_either(table, inputs, seed, krigings[-1])
-
-        return Fit(own_units, fit_emulator(fit, table, inputs), krigings)
+        return merge_repeats(X, self.results)[0], units, Inputs(None, columns)
 
     def trust_runs(self) -> None:
         """Give each run's own result at its arguments, with no error, unless replicates have shown noise.

@@ -81,6 +81,7 @@ class Fitted(Model):
 
     @property
     def n_points(self) -> int:
+        """Fewer than for one simulator, as a network takes longer to predict, and `enrich` asks in every round."""
         return min(super().n_points, 8 * N_SURVEY)
 
     # Predictions and new runs
@@ -236,7 +237,7 @@ class Fitted(Model):
         return self.failing(X, self.fragile) * UNKNOWN * self.surveyed.std(axis=0)
 
     def error_points(self, inputs: Inputs, seed: int) -> Array:
-        X = super().error_points(inputs, seed)
+        X = inputs.draw(super().n_points, np.random.default_rng(seed))
         known = ~self.failing(X, self.fragile).any(axis=1)
         return X[known] if known.any() else X
 
