@@ -104,7 +104,7 @@ class Plan:
         picked = {}
         for name, node in self.network.costly.items():
             if rows := [pick[name] for pick in batch if name in pick]:
-                given = ((lifts.get(source), self.values[source][rows]) for source in node.code.inputs)
+                given = ((lifts.get(source), self.values[source][rows]) for source in node.sources)
                 picked[name] = np.hstack([lift(values) if lift else values for lift, values in given])
         return picked
 

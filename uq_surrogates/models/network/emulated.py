@@ -66,7 +66,7 @@ class Emulated(Node):
     def __init__(
         self, code: Code, arguments: Values, Y: Array, laws: Mapping[str, Law], seed: int, start: "Emulated | None"
     ) -> None:
-        self.code = code
+        self.name, _, self.sources, _ = code
         self.shape = Y.shape[1:]
         self.provisional = start is not None
         self.results = Y.reshape(len(Y), -1)
@@ -76,7 +76,7 @@ class Emulated(Node):
         self.m = self.results.shape[1]
         self.exact: dict[bytes, int] = {}  # the runs that are taken at their word, as rows of the table
 
-        self.krigings: list[Kriging] = []  # all that were tried, in order, for those of a quick refit to start from
+        self.krigings: list[Kriging] = []  # all that were tried, in order, for a quick refit to start from
         starts = iter(start.krigings if start and start.m == self.m else [])
         self.own_units: bool = start.own_units if start else False
         if not start and any(argument.shape[1] > MAX_VECTOR for argument in arguments.values()):
@@ -111,15 +111,15 @@ class Emulated(Node):
 
         A result of another code is taken to be normal, so that distances in it are plain, also beyond the runs.
         """
-        self.maps = [scores(arguments[name], own_units) for name in self.code.inputs]
+        self.maps = [scores(arguments[name], own_units) for name in self.sources]
         _, first, same = np.unique(np.hstack(list(arguments.values())), True, True, axis=0)
         X = self.read(arguments)[first][same.ravel()]  # replicates stay equal to the last digit
         d = X.shape[1]
         if d > MAX_FEATURES:
-            raise ValueError(f"code {self.code.name!r} reads {d} numbers, but an emulator takes at most {MAX_FEATURES}")
+            raise ValueError(f"code {self.name!r} reads {d} numbers, but an emulator takes at most {MAX_FEATURES}")
         units = np.where(varies(X), np.ptp(X, axis=0), own_size(X))
         columns: list[Law] = []
-        for name, to_scores in zip(self.code.inputs, self.maps, strict=True):
+        for name, to_scores in zip(self.sources, self.maps, strict=True):
             own = len(columns) + np.arange((to_scores.matrix if to_scores else arguments[name]).shape[1])
             if to_scores:
                 units[own] = units[own].max()  # a curve's minor scores stay minor
@@ -162,8 +162,8 @@ class Emulated(Node):
         distances = cdist(values / units, recorded / units, "chebyshev")
         beyond = np.abs(values - values.clip(recorded.min(axis=0), recorded.max(axis=0)))
         doubt = np.maximum(self.belief(X).rms() / BLURRED, beyond / BEYOND) / units
-        unlike = (doubt.mean(axis=1) if is_curve else doubt.max(axis=1)) > 1
-        unlike &= distances.min(axis=1) > 1 / len(recorded)  # the usual gap between results
+        is_apart = distances.min(axis=1) > 1 / len(recorded)  # by more than is usual between results
+        unlike = doubt.mean(axis=1) > 1 if is_curve else (doubt.max(axis=1) > 1) & is_apart
         return np.where(unlike[:, None], recorded[distances.argmin(axis=1)], values)
 
     @functools.cached_property

@@ -112,8 +112,8 @@ class Fitted(Model):
         """The noise of some codes may be taken for `normal`, which keeps its mean and its variance."""
 
         def run(node: Emulated, X: Array) -> Array:
-            z = Z[:, [name == node.code.name for name in self.random]]
-            return Model.run(node, X, z) if node.code.name in normal else node.run(X, z)
+            z = Z[:, [name == node.name for name in self.random]]
+            return Model.run(node, X, z) if node.name in normal else node.run(X, z)
 
         return self.joined(self.walk(X, run))
 
@@ -212,7 +212,7 @@ class Fitted(Model):
     @functools.cached_property
     def margin(self) -> Array:  # type: ignore[override]
         """The codes' own, each as far as its error counts."""
-        variances = self.variances(self.survey).sum(axis=0)
+        variances = self.variances(self.survey[: N_SURVEY // 4]).sum(axis=0)
         margins = np.array([np.mean(node.emulator.margin) for node in self.costly.values()])
         return np.sqrt((variances.sum(axis=1) + TINY) / (variances @ margins**-2.0 + TINY))
 
@@ -221,7 +221,7 @@ class Fitted(Model):
         fails = {name: np.zeros(len(value), bool) for name, value in values.items()}
         for name, node in self.nodes.items():
             own = node.fails(node.read(values)) if name in among else fails[name]
-            fails[name] = np.any([own, *(fails[source] for source in node.code.inputs)], axis=0)
+            fails[name] = np.any([own, *(fails[source] for source in node.sources)], axis=0)
         return fails
 
     def failing(self, X: Array, among: Collection[str]) -> Mask:

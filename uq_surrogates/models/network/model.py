@@ -213,7 +213,7 @@ class NestedGP(Estimator):
     def _refit(self) -> None:
         """Refit each costly code that has new runs.
 
-        Within `enrich` a refit is quick. It starts from the last one, and so depends on it, and only serves to pick runs.
+        Within `enrich` a refit is quick. It depends on the last one, and so serves only to pick runs.
         """
         book = self._logbook
         state = (self._quickly, [(book.count(name), book.count_failed(name)) for name in self._wiring])

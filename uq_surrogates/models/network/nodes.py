@@ -18,8 +18,9 @@ STEP = 1.9599  # standard deviations by which a secant moves the arguments: the 
 
 
 class Node(Model):
-    code: Code
-    maps: Sequence[Affine | None]  # for each name that the code reads, what is applied to it first
+    name: str
+    sources: Sequence[str]  # the names that the code reads,
+    maps: Sequence[Affine | None]  # and what is applied to each first
     shape: Shape  # of one result, as the code returns it
     lift: Affine | None = None  # from the node's outputs to the code's result, if they are only a skeleton of it
 
@@ -28,13 +29,13 @@ class Node(Model):
         raise NotImplementedError
 
     def read(self, values: Values, apply: Callable[[Affine, Array], Array] = Affine.__call__) -> Array:
-        pairs = zip(self.maps, self.code.inputs, strict=True)
+        pairs = zip(self.maps, self.sources, strict=True)
         return np.hstack([apply(first, values[name]) if first else values[name] for first, name in pairs])
 
     def reading(self, lifts: Mapping[str, Affine]) -> Self:
         """The same node, reading skeletons in place of the curves that have these lifts."""
         node = copy.copy(self)
-        pairs = zip(self.code.inputs, self.maps, strict=True)
+        pairs = zip(self.sources, self.maps, strict=True)
         node.maps = [lifts[name].then(last) if name in lifts else last for name, last in pairs]
         return node
 
@@ -66,6 +67,7 @@ class Formula(Node):
 
     def __init__(self, code: Code, shapes: Mapping[str, Shape], lifts: Mapping[str, Affine], values: Values) -> None:
         self.code = code
+        self.name, _, self.sources, _ = code
         self.shapes = [shapes[name] for name in code.inputs]
         self.maps = [lifts.get(name) for name in code.inputs]
         X = self.read(values)
