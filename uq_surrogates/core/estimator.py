@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uq_surrogates.answers import calibration, indices, moments, probability, quantile
+from uq_surrogates.answers import calibration, indices, moments, optimum, probability, quantile
 from uq_surrogates.answers.measurements import read_measurements
 from uq_surrogates.answers.results import Result
 from uq_surrogates.core.inputs import Inputs
@@ -88,6 +88,18 @@ class Estimator:
         surface = self._surface(code)
         data = read_measurements(surface, measured, noise, at)
         return calibration.calibrate(data.put_in(surface).checked(), data)
+
+    def minimize(
+        self, over: Any = None, scatter: Any = None, risk: Any = None, quantile: Any = None, code: Any = None
+    ) -> optimum.OptimumResult:
+        """The design `x` of least cost, the first output. Any others are margins, negative for a failure.
+
+        `over` lists the inputs to choose, by default all; the others stay random. `scatter` is {input: a law that is
+        added to its chosen value}. `risk` is the most that each margin may fail. The cost is the mean, or a `quantile`.
+        """
+        result = optimum.minimize(self._surface(code), over, scatter, risk, quantile)
+        self.under(result)._surface(code).checked()
+        return result
 
     def under(self, laws: Any = None, correlation: Any = None, rows: Any = None) -> "View":
         """The same fit, now and later, under other laws.

@@ -6,6 +6,7 @@ and 1.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -65,6 +66,13 @@ class Law:
 
     def nearest(self, x: Array) -> Array:
         return np.clip(x, *self.support)
+
+    def shifted(self, by: float) -> "Law":
+        law = copy.copy(self)
+        law.support = (self.support[0] + by, self.support[1] + by)
+        if hasattr(self, "values"):
+            law.values = self.values + by
+        return law
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_splines"}
