@@ -118,7 +118,7 @@ class Check(NamedTuple):
 
 
 class Trial(NamedTuple):
-    excess: float  # the most by which a risk's upper end passes its bound, as a factor; 1 if the design is safe
+    miss: float  # the most by which a risk's upper end passes its bound, in normal scores
     cost: float  # as the search sees it
     u: Array
     check: Check
@@ -266,7 +266,7 @@ class OptimumResult(Result):
         surface, demand = study.surface, study.demand
         self.x = study.chosen.ppf(trial.u)[0]
         self.value, self.risks = trial.check.end(0)
-        self.success = bool(trial.excess == 1)
+        self.success = bool(trial.miss <= 0)
         self.labels = {"value": [["cost"]], "risks": [surface.labels[1:]]}
         self.question = Question.about(surface, functools.partial(optimum_goal, demand=demand, centres=study.centres))
         self._laws = study.laws(trial.u)
@@ -296,19 +296,22 @@ def minimize(surface: Surface, over: Any, scatter: Any, risk: Any, quantile: Any
     Z, weights = zip(*(study.scores(CHECK_POINTS // N_REPLICATES) for _ in range(N_REPLICATES)), strict=True)
 
     trials: list[Trial] = []
-    while len(trials) < MAX_CHECKS:
+    for _ in range(MAX_CHECKS):
         check = study.check(u, np.vstack(Z), np.array(weights))
+        misses = special.ndtri(check.end(CERTAIN).risks.clip(max=1 - UNRESOLVED)) - special.ndtri(demand.bounds)
         descent = study.descent()
-        trial = Trial(np.max(check.end(CERTAIN).risks / demand.bounds, initial=1), descent.visit(u)[0, 0], u, check)
-        trials = sorted([trial, *trials], key=lambda each: (each.excess, each.cost * (each.excess == 1)))
+        trial = Trial(misses.max(initial=-np.inf), descent.visit(u)[0, 0], u, check)
+        trials = sorted([trial, *trials], key=lambda each: (each.miss > 0, each.miss if each.miss > 0 else each.cost))
         best = trials[0]
-        cheaper = [each.u for each in trials if best.excess == 1 and each.cost < best.cost]
-        if cheaper and trial is not best and len(trials) > 2:  # the corrections swing to and fro, as at a jump
-            u = (best.u + cheaper[0]) / 2
-            continue
+        unsafe = next((each for each in trials if each.cost < best.cost), None)
+        if unsafe and best.miss <= 0:  # at a jump the offsets overshoot, but a secant between the two does not
+            share = (best.miss + CUSHION) / (best.miss - unsafe.miss)
+            if share * (best.cost - unsafe.cost) > SETTLED:
+                u = best.u + share * (unsafe.u - best.u)
+                continue
         descent.refine()
         # An unsafe design misses by the cushion at least, so one that mends it gains about that much.
-        enough = trial.cost - SETTLED if trial.excess == 1 else descent.merits[0] - PENALTY * CUSHION / 2
+        enough = best.cost - SETTLED if trial.miss <= 0 else descent.merits[0] - PENALTY * CUSHION / 2
         if descent.merits.min() > enough:
             break
         u = descent.best[None]
