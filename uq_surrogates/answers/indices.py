@@ -33,10 +33,14 @@ class SobolResult(Result, SobolIndices):
         low, high = (np.clip(np.array(self) + side * z * self.standard_error, 0, 1) for side in (-1, 1))
         return SobolIndices(*low), SobolIndices(*high)
 
-    def plot(self, axes: Any = None) -> Any:
-        """Bars with 95% intervals, the greatest on top; of several outputs, the mean index. Returns the axes."""
-        names = self.labels["total"][0]
-        value, low, high = np.reshape([self, *self.confidence_interval()], (3, 2, len(names), -1)).mean(axis=3)
+    def plot(self, axes: Any = None, output: Any = None) -> Any:
+        """Bars with 95% intervals, the greatest on top: of one `output`, or the mean over all. Returns the axes."""
+        names, outputs = self.labels["total"]
+        shown = [output in (None, j) or str(output) == label for j, label in enumerate(outputs)]
+        if not any(shown):
+            raise ValueError(f"output is {output!r}: give a position, or one of {outputs}")
+        numbers = np.reshape([self, *self.confidence_interval()], (3, 2, len(names), -1))
+        value, low, high = numbers[..., shown].mean(axis=3)
         places = np.argsort(np.argsort(value[1]))
         axes = new_axes(axes, 1.5 + 0.45 * len(names))
         for row, label, offset in (1, "total", 0.2), (0, "first order", -0.2):
