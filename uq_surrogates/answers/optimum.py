@@ -166,9 +166,8 @@ class Study:
 
     def laws(self, u: Array) -> dict[int, Law]:
         """Of the chosen inputs, at one design."""
-        return {
-            j: self.demand.scatter[j].shifted(x) for j, x in zip(self.demand.over, self.chosen.ppf(u)[0], strict=True)
-        }
+        shifts = self.placed(u)[0]
+        return {j: law.shifted(shifts[j]) for j, law in self.demand.scatter.items()}
 
     def belief(self, points: Array) -> Belief:
         """About new runs, with each margin measured from where it fails."""
@@ -235,7 +234,9 @@ class Study:
         """The design on the large cloud. The offsets become those with which the small one agrees."""
         surface = replace(self.surface, inputs=self.surface.inputs.changed(self.laws(u)))
         never = np.full(surface.m, -np.inf)
-        belief = Event(surface, never, np.where(self.is_margin, self.zeros, np.inf)).belief(Z)
+        known = self.model.belief(surface.points(Z))
+        belief = Event(surface, never, np.where(self.is_margin, self.zeros, np.inf)).belief(Z, known)
+        y = np.where(self.is_mean, known.mean, belief.mean)
         errors = self.worse * belief.rms()
         shares = weights.ravel() / N_REPLICATES
         unseen = shares * unseen_share(surface, Z)
@@ -243,7 +244,7 @@ class Study:
         def lowered(by: Array) -> Check:
             event = Event(surface, never, self.zeros + by)
             miscounted = event.miscounted(belief, shares) + np.outer([0, 1], unseen @ event.holds(belief.mean))
-            return Check(belief.mean - event.below, errors, weights, self.demand.quantile, self.is_margin * miscounted)
+            return Check(y - event.below, errors, weights, self.demand.quantile, self.is_margin * miscounted)
 
         values, spreads = self.summary(u)
         reach = (np.abs(values) + AMPLE * (spreads + shares @ np.abs(errors)) + LEAST_SPREAD * self.units)[0]
@@ -282,10 +283,7 @@ class OptimumResult(Result):
     def _notes(self) -> list[str]:
         names = self.question.inputs.labels
         design = ", ".join(f"{names[j]} = {x:.6g}" for j, x in zip(self._laws, self.x, strict=True))
-        verdict = (
-            "True" if self.success else "False. No design is safe as far as the runs tell; this is the least risky"
-        )
-        return [f"design: {design}", f"success: {verdict}"]
+        return [f"design: {design}", f"success: {self.success}"]
 
 
 def minimize(surface: Surface, over: Any, scatter: Any, risk: Any, quantile: Any) -> OptimumResult:
