@@ -1,4 +1,4 @@
-"""MEACD beside its peers, on large samples, and call by call. Errors are mean squared errors over the variance."""
+"""MEACD beside its peers, on large samples. Errors are mean squared errors over the variance."""
 
 import itertools
 import os
@@ -9,8 +9,8 @@ from typing import Any
 import egobox
 import numpy as np
 from lightgbm import LGBMRegressor
-from measure import MANY, SEEDS, Calls, Row, each, main, measure, print_calls, print_table, relative_rms
-from problems import IRREGULAR, Array, Case, buckling
+from measure import MANY, SEEDS, Row, each, main, measure, print_table, relative_rms
+from problems import IRREGULAR, Array, Case
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from meacd import MEACD, fit_meacd, sample
@@ -127,25 +127,6 @@ def large() -> None:
     print_table("Large samples and small elements", map(row, each(cases)))
 
 
-def calls() -> None:
-    box = [(0, 1)] * 3
-    points = random_points(MANY, 3)
-
-    def time_calls(N: int) -> Calls:
-        costs = Calls()
-        X = costs.time("sample", sample, N, box, seed=0)
-        model = costs.time("fit", MEACD(box).fit, X, buckling(X))
-        threshold = costs.time_answers(model, points)
-        costs.time(f"element, {MANY:,} points", model.element, points)
-        costs.time(f"confidence, {MANY:,} points", model.confidence, points)
-        costs.time("suggest(20)", model.suggest, 20)
-        costs.time("suggest(20, threshold, avoid)", model.suggest, 20, threshold=threshold, avoid=points[:20])
-        costs.time("the reference: fit_meacd", fit_meacd, X, buckling(X), n_connect=15)
-        return costs
-
-    print_calls("MEACD, on buckling", "N", 1000, time_calls)
-
-
 if __name__ == "__main__":
     os.environ["RAYON_NUM_THREADS"] = "1"  # egobox's own threads
-    main(__doc__, peers, large, calls)
+    main(__doc__, peers, large)

@@ -1,4 +1,4 @@
-"""NestedGP and GP beside dgpsi and scikit-learn, and call by call. Errors are RMS, over the standard deviation."""
+"""NestedGP and GP beside dgpsi and scikit-learn. Errors are RMS, over the standard deviation."""
 
 import itertools
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import dgpsi
 import numpy as np
 from linked_gp import LinkedGP, Setting
-from measure import MANY, SEEDS, Calls, Row, each, main, measure, print_calls, print_table, relative_rms
-from problems import NETWORKS, Array, Network, call, wing_weight
+from measure import SEEDS, Row, each, main, measure, print_table, relative_rms
+from problems import NETWORKS, Array, Network
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from meacd import sample
 from nested_gp import GP, NestedGP
 
 Posterior = Callable[[Array], Any]  # points -> (mean, standard deviation)
@@ -144,40 +143,5 @@ def speed() -> None:
     print_table("Fit, and error bars at 1,000 points", itertools.starmap(row, cases))
 
 
-def gp_calls(n: int) -> Calls:
-    box = [(-1, 1)] * 10
-    X = sample(n, box, seed=0)
-    points = sample(MANY, box, seed=1)
-    costs = Calls()
-    model = costs.time("fit", GP(box).fit, X, wing_weight(X))
-    threshold = costs.time_answers(model, points)
-    costs.time(f"posterior, {MANY:,} points", model.posterior, points)
-    costs.time("suggest(20)", model.suggest, 20)
-    costs.time("suggest(20, threshold, avoid)", model.suggest, 20, threshold=threshold, avoid=points[:20])
-    return costs
-
-
-def network_calls(n: int) -> Calls:
-    network = NETWORKS["glider"]
-    points = network.design(MANY, 1)
-    model = NestedGP(*network)
-    costs = Calls()
-    costs.time("fit", model.fit, costs.time("sample", model.sample, n))
-    threshold = costs.time_answers(model, points)
-    costs.time(f"posterior, {MANY:,} points", model.posterior, points)
-    costs.time("Monte Carlo posterior, 1,000 points", model.posterior, points[:1000], "monte_carlo")
-    costs.time("ask(10)", model.ask, 10)
-    costs.time("ask(10, threshold)", model.ask, 10, threshold=threshold)
-    arguments = model.ask(1, "chained")["sink"]
-    costs.time("tell, 1 run", model.tell, {"sink": (arguments, call(network.codes[-1], list(arguments)))})
-    costs.time("enrich(70)", model.enrich, 70)
-    return costs
-
-
-def calls() -> None:
-    print_calls("GP, on wing_weight", "n", 100, gp_calls)
-    print_calls("NestedGP, on the glider", "n", 30, network_calls)
-
-
 if __name__ == "__main__":
-    main(__doc__, one_shot, sequential, speed, calls)
+    main(__doc__, one_shot, sequential, speed)

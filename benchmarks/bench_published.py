@@ -8,8 +8,8 @@ from measure import SEEDS, Row, each, main, print_table, relative_rms
 from problems import Array, Function
 from scipy import stats
 
-from meacd import MEACD, sample
 from nested_gp import GP
+from uq_surrogates import Surrogate, sample
 
 # Rumsey, Francom, Gibson and Morris, "All Emulators are Wrong, Many are Useful, Some are More Useful Than Others"
 
@@ -72,12 +72,9 @@ def emulators() -> None:
         errors = []
         for seed in SEEDS:
             x = stats.qmc.LatinHypercube(case.d, rng=seed).random(N_RUNS)
-            models = [Model().fit(x, case.function(x)) for Model in (MEACD, GP)]
-            both = [relative_rms(model.predict(x_test), case.function(x_test)) ** 2 for model in models]
-            chosen = np.argmin([model.error_ for model in models])
-            errors.append([*both, both[chosen]])
-        means = dict(zip(["MEACD", "GP", "chosen by error_"], np.mean(errors, axis=0), strict=True))
-        return {"function": name, "d": case.d} | means | {"best of 27 published": case.best}
+            model = Surrogate().fit(x, case.function(x))
+            errors.append(relative_rms(model.predict(x_test), case.function(x_test)) ** 2)
+        return {"function": name, "d": case.d, "Surrogate": np.mean(errors), "best of 27 published": case.best}
 
     title = f"Mean squared error over the variance, from {N_RUNS:,} runs"
     print_table(title, itertools.starmap(row, each(EMULATED.items())))

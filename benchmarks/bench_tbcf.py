@@ -1,4 +1,4 @@
-"""TBCF beside its peers and GP, and call by call. Errors are RMS errors over the standard deviation."""
+"""TBCF beside its peers and GP. Errors are RMS errors over the standard deviation."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import openturns as ot
 import teneva
 import tensap
-from measure import MANY, SEEDS, Calls, Row, each, main, measure, print_calls, print_table, relative_rms
+from measure import SEEDS, Row, each, main, measure, print_table, relative_rms
 from problems import Array, Function, diffusion, griewank, resistors, toda, wing_weight
 
 from meacd import sample
@@ -154,17 +154,5 @@ def crossover() -> None:
     print_table("Error of GP / error of TBCF, by runs per input", itertools.starmap(row, each(cases)))
 
 
-def calls() -> None:
-    def time_calls(d: int) -> Calls:
-        costs = Calls()
-        model = costs.time("TBCF(...)", TBCF, toda, [(-1, 1)] * d)
-        costs.time("fit(tol=1e-6)", model.fit, tol=1e-6)
-        costs.time_answers(model, random_points(MANY, d))
-        costs.time("fit(tol=0, budget=10 d), afresh", TBCF(toda, [(-1, 1)] * d).fit, tol=0, budget=10 * d)
-        return costs
-
-    print_calls("TBCF, on toda", "d", 10, time_calls)
-
-
 if __name__ == "__main__":
-    main(__doc__, peers, crossover, calls)
+    main(__doc__, peers, crossover)

@@ -56,25 +56,6 @@ def measure(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Cost:
     return Cost(result, seconds, max(resident_megabytes("VmHWM") - before, 0))
 
 
-class Calls(dict[str, str]):
-    """The cost of each public call of one model, by label."""
-
-    def time(self, label: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        cost = measure(work, *args, **kwargs)
-        self[label] = str(cost)
-        return cost.result
-
-    def time_answers(self, model: Any, X: Any) -> float:
-        """The calls that all four estimators have. Returns a threshold that 0.1% of the points X exceed."""
-        y = self.time(f"predict, {len(X):,} points", model.predict, X)
-        self.time("predict, 1 point", model.predict, X[:1])
-        threshold = float(np.quantile(y, 0.999))
-        self.time("moments, with interval", lambda: model.moments().confidence_interval())
-        self.time("sobol_indices, with interval", lambda: model.sobol_indices().confidence_interval())
-        self.time("probability, with interval", lambda: model.probability(above=threshold).confidence_interval())
-        return threshold
-
-
 def print_table(title: str, rows: Iterable[Row]) -> None:
     """Print a Markdown table, each row as soon as it is ready."""
     for i, row in enumerate(rows):
@@ -82,15 +63,6 @@ def print_table(title: str, rows: Iterable[Row]) -> None:
             print(f"\n### {title}\n\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
         cells = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row.values()]
         print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def print_calls(title: str, size_name: str, usual: int, time_calls: Callable[[int], Calls]) -> None:
-    """A table of calls at a usual size and at ten times that."""
-    columns = {f"{size_name} = {size:,}": time_calls(size) for size in each([usual, 10 * usual])}
-    rows = []
-    for label in next(iter(columns.values())):
-        rows.append({"call": label} | {header: calls[label] for header, calls in columns.items()})
-    print_table(title, rows)
 
 
 def main(description: str | None, *parts: Callable[[], None]) -> None:

@@ -112,6 +112,7 @@ def sobol_indices(surface: Surface, given_groups: Any = None) -> SobolResult:
     error = 2 * np.sqrt(S * (1 - S)) * angle + pilot.squared_error
     if groups.any(axis=0).all():  # a surrogate that is flat, but not surely so, ranks nothing
         error[:, :, (S[1] == 0).all(axis=0) & (pilot.squared_error > FLAT**2)] = np.inf
+    error[:, ~(groups & np.less(*surface.inputs.support)).any(axis=1)] = 0  # of inputs that are fixed
     result = SobolResult(*map(surface.shaped, exact))
     result.standard_error = surface.shaped(np.hypot(error, sampling))
     names = [", ".join(np.array(surface.inputs.labels)[group]) for group in groups]
