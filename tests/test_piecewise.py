@@ -129,10 +129,10 @@ def test_bounds_on_the_elements_hold():
 
 def test_a_smooth_output_is_not_searched_but_a_faint_kink_is(caplog):
     def faint(x):
-        return smooth(x) + 0.2 * np.abs(x[:, 1] - 0.4)
+        return smooth(x) + 0.2 * np.abs(x[:, 1] - 0.6 * x[:, 0] - 0.2)
 
     with caplog.at_level("INFO", "meacd"):
-        assert 1e-4 < fit(lambda x: np.exp(np.sin(x.sum(1))), 40, 3).error_ < 0.03
+        assert 1e-4 < fit(lambda x: np.log(1 + x.sum(1)) + 1, 40, 3).error_ < 0.03
     assert "leave-one-out" not in caplog.text
     assert error(fit(faint, 80, 3), faint, 3) < 1e-4
 
@@ -154,9 +154,12 @@ def test_discrete_noise_is_not_sorted_into_elements(run, seed):
 
 def test_a_random_pass_or_fail_beside_a_jump_keeps_its_mean():
     x = design(150, 2)
-    model = MEACD().fit(x, 3 * (x[:, 0] > 0.5) + np.random.default_rng(0).binomial(1, 0.3, 150))
-    points = random(2000, 2) * [0.4, 1]
-    assert_allclose([model.predict(points + np.r_[shift, 0]).mean() for shift in (0, 0.6)], [0.3, 3.3], atol=0.1)
+    y = 3 * (x[:, 0] > 0.5) + np.random.default_rng(0).binomial(1, 0.3, 150)
+    model = MEACD().fit(x, y)
+    for low in 0, 0.6:
+        predicted = model.predict(random(2000, 2) * [0.4, 1] + [low, 0])
+        assert predicted.mean() == pytest.approx(y[np.abs(x[:, 0] - low - 0.2) < 0.2].mean(), abs=0.05)
+        assert predicted.std() < 0.3  # sorted by its value, the noise would bring 0.46
 
 
 def test_a_few_large_values_of_skewed_noise_are_no_front():

@@ -17,6 +17,7 @@ from uq_surrogates.models.piecewise.spread import Spread
 
 SIGNIFICANT_GAIN = 2  # standard errors
 PARTED = 0.8  # the least share of the left-out runs, and of each element's own, that a real border sends rightly
+SORTING_GAIN = 1.3  # the factor on the error that a border may gain merely by following the noise
 UNLIKELY = 1e-6  # an element with less probability is left out of the belief
 
 
@@ -107,7 +108,7 @@ def as_routed(partition: Partition, sent: Indices) -> Partition:
     """The runs as a gate sends them, not as their values sort them, and merged again."""
     kept, labels = np.unique(sent, return_inverse=True)
     elements = [partition.data.element(sent == e) for e in kept]
-    return merge_elements(Partition(partition.data, elements, labels), len(kept))
+    return merge_elements(Partition(partition.data, elements, labels), len(kept), SORTING_GAIN)
 
 
 def best_fit(whole: Partition, found: Partition) -> Fit:
@@ -131,9 +132,9 @@ def best_fit(whole: Partition, found: Partition) -> Fit:
         errors = routed_errors(rival, (routing + known) / 2 if parted else routing)
         if not parted and len(rivals) < 3:  # or this could go on
             rivals.append(as_routed(rival, sent))
-        # What was chosen from many flatters itself: its gain must beat chance, unless its models are far better.
+        # A search flatters its result: the gain must beat chance, unless real borders part far better models.
         by_chance = SIGNIFICANT_GAIN * np.std(whole.error - errors) / np.sqrt(len(errors))
-        error = max(errors.mean(), rival.error.mean()) + min(by_chance, rival.error.mean())
+        error = max(errors.mean(), rival.error.mean()) + min(by_chance, rival.error.mean() if parted else np.inf)
         if error < least_error:
             least_error = error
             best = (rival, gate, routing)

@@ -103,26 +103,25 @@ def move_points(partition: Partition) -> Partition:
     return partition
 
 
-def mergers(partition: Partition) -> Iterator[tuple[Partition, bool]]:
-    """Each way to join two elements that touch, smoothest joint first, and whether it predicts as well as they do."""
+def mergers(partition: Partition) -> Iterator[Partition]:
+    """Each way to join two elements that touch, smoothest joint first."""
     for pair in partition.joints():
         smaller, larger = sorted((partition.elements[e] for e in pair), key=lambda element: element.rows.sum())
-        rows = smaller.rows | larger.rows
-        merged = partition.joined(pair, partition.data.element(rows, larger.model))
-        harm = merged.error.mean() - partition.error.mean()
-        yield merged, harm < partition.negligible_error() or merged.score() > partition.score()
+        yield partition.joined(pair, partition.data.element(smaller.rows | larger.rows, larger.model))
 
 
-def merge_elements(partition: Partition, most: int) -> Partition:
-    """Merge while that does no harm, and beyond that while there are too many elements."""
+def merge_elements(partition: Partition, most: int, loss: float = 1) -> Partition:
+    """Merge while that multiplies the error by at most `loss` or raises the score, or there are too many elements."""
     while len(partition) > 1:
-        simpler = next((merged for merged, harmless in mergers(partition) if harmless), None)
-        if simpler is not None:
-            partition = simpler
-        elif len(partition) > most:
-            partition = min((merged for merged, _ in mergers(partition)), key=lambda merged: merged.error.mean())
+        allowed = loss * partition.error.mean() + partition.negligible_error()
+        for merged in mergers(partition):
+            if merged.error.mean() < allowed or merged.score() > partition.score():
+                break
         else:
-            break
+            if len(partition) <= most:
+                break
+            merged = min(mergers(partition), key=lambda each: each.error.mean())
+        partition = merged
     return partition
 
 
