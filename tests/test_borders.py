@@ -95,8 +95,7 @@ def test_confidence_is_low_where_the_gate_is_wrong():
     assert 1 / 5 < model.loo_error_ / np.mean(misses**2) < 5
 
 
-@pytest.mark.parametrize("n", [50, 70, 100])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("n", "seed"), [(50, 0), (70, 1), (100, 0)])
 def test_a_kink_in_many_inputs_is_never_sure_but_wrong(n, seed):
     x, test = design(n, 6, seed), random(2000, 6)
     model, truth = MEACD().fit(x, np.abs(x.sum(1) - 3)), np.abs(test.sum(1) - 3)

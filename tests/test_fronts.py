@@ -65,10 +65,10 @@ def test_left_out_residuals_count_the_phases_freedom():
         (lambda x: special.erf(30 * (x[:, 0] - 0.37)) + np.sin(3 * x[:, 0]), 60, 1),
         (lambda x: (1 + x[:, 1]) * np.exp(-np.exp(-(20 + 30 * x[:, 1]) * bent(x))), 300, 2),
         (lambda x: np.arctan(70 * bent(x)) + x[:, 1] ** 2, 150, 2),
-        (lambda x: np.tanh(40 * (np.hypot(x[:, 0] - 0.45, x[:, 1] - 0.5) - 0.3)) + x[:, 0] * x[:, 1], 300, 2),
-        (lambda x: x[:, 1] / (1 + (25 * bent(x)) ** 2), 300, 2),
+        (lambda x: np.tanh(40 * (np.hypot(x[:, 0] - 0.45, x[:, 1] - 0.5) - 0.3)) + x[:, 0] * x[:, 1], 200, 2),
+        (lambda x: x[:, 1] / (1 + (25 * bent(x)) ** 2), 200, 2),
         (lambda x: np.tanh(10 * (x @ [1, 0.7, -0.5, 0.3, 0.6, 0] + 0.4 * x[:, 0] * x[:, 5] - 1.1)) + x[:, 2], 300, 6),
-        (lambda x: np.c_[special.expit(50 * bent(x)), x[:, 1] + 1 / np.cosh(25 * bent(x)), x.prod(1)], 250, 2),
+        (lambda x: np.c_[special.expit(50 * bent(x)), x[:, 1] + 1 / np.cosh(25 * bent(x)), x.prod(1)], 150, 2),
     ],
     ids=["one input", "lopsided", "slow tails", "closed", "ridge", "six inputs", "three outputs"],
 )

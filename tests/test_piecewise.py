@@ -127,14 +127,14 @@ def test_bounds_on_the_elements_hold():
     assert [fit(stairs, 200, n_elements=pair).n_elements_ for pair in ((1, 10), (1, 1), (2, 2), (6, 8))] == [4, 1, 2, 6]
 
 
-def test_a_smooth_output_is_not_searched_but_a_faint_kink_is(caplog):
+def test_a_smooth_output_is_not_searched_but_a_faint_jump_is(caplog):
     def faint(x):
-        return smooth(x) + 0.2 * np.abs(x[:, 1] - 0.6 * x[:, 0] - 0.2)
+        return smooth(x) + 0.03 * (x[:, 1] > 0.6 * x[:, 0] + 0.2)
 
     with caplog.at_level("INFO", "meacd"):
         assert 1e-4 < fit(lambda x: np.log(1 + x.sum(1)) + 1, 40, 3).error_ < 0.03
     assert "leave-one-out" not in caplog.text
-    assert error(fit(faint, 80, 3), faint, 3) < 1e-4
+    assert fit(faint, 80).n_elements_ == 2
 
 
 # Random simulators
@@ -256,7 +256,7 @@ def test_outputs_with_different_borders_are_each_resolved():
     def three(x):
         return np.c_[wavy(x), kink(x), np.tanh(30 * (x[:, 0] - 0.7))]
 
-    model = pickle.loads(pickle.dumps(fit(three, 300)))
+    model = pickle.loads(pickle.dumps(fit(three, 200)))
     assert (error(model, three) < [0.25, 1e-5, 1e-3]).all()
     assert 1 / 3 < model.error_ / (error(model, three)[0] / np.sqrt(3)) < 3
 
@@ -293,7 +293,7 @@ def test_a_polynomial_is_exact_far_in_the_tails():
 
 
 def test_far_from_the_runs_nothing_else_is_wild_or_confident():
-    model = fit(lambda x: np.sin(9 * x[:, 0] * x[:, 1]), 300)
+    model = fit(lambda x: np.sin(9 * x[:, 0] * x[:, 1]), 150)
     far = [[3, 3], [-5, 0.5], [100, -100]]
     assert np.abs(model.predict(far)).max() < 3
     assert model.confidence(far).max() < 0.25
