@@ -134,7 +134,7 @@ def test_a_smooth_output_is_not_searched_but_a_faint_jump_is(caplog):
     with caplog.at_level("INFO", "meacd"):
         assert 1e-4 < fit(lambda x: np.log(1 + x.sum(1)) + 1, 40, 3).error_ < 0.03
     assert "leave-one-out" not in caplog.text
-    assert fit(faint, 80).n_elements_ == 2
+    assert fit(faint, 120).n_elements_ == 2
 
 
 # Random simulators

@@ -20,6 +20,7 @@ from uq_surrogates.design.goals import Goal, Question
 N_CANDIDATES = 512  # points to choose a batch from; the cost is summed over twice as many
 N_EXPLORING = 128  # of the candidates, whatever their cost, for the runs that explore
 BATCH = 128  # runs that are picked from one set of candidates
+AT_BORDERS = 0.3  # the most reach where there are borders: a run beside one says little of its place
 GOLDEN = (np.sqrt(5) - 1) / 2  # its multiples spread any share of exploring runs evenly among the others
 
 
@@ -80,7 +81,8 @@ class Site(VarianceReduction):
         kernels = [each._replace(covariance=each.covariance * np.exp(-apart / (2 * reach**2))) for each in kernels]
         others = np.setdiff1d(range(model.m), [column for kernel in kernels for column in kernel.columns])
         if len(others):
-            kernels.append(Kernel(others, np.exp(-apart / (2 * min(reach, 1) ** 2)), np.ones(len(X)), SAME_POINT))
+            length = min(reach, AT_BORDERS if model.has_borders else 1)
+            kernels.append(Kernel(others, np.exp(-apart / (2 * length**2)), np.ones(len(X)), SAME_POINT))
         self.candidates = Candidates(points[:N_CANDIDATES], tried)
         self.parts = [VarianceReduction(costs[:, k.columns].sum(axis=1), *k[1:], self.candidates) for k in kernels]
         self.gains = self.integrate()
