@@ -17,7 +17,7 @@ from uq_surrogates.answers.measurements import Measurements
 from uq_surrogates.core.inputs import quasi_uniform
 from uq_surrogates.core.model import MAX_VECTOR
 from uq_surrogates.core.surface import Surface
-from uq_surrogates.core.tables import TINY, Array, Mask, by_chunks, own_size
+from uq_surrogates.core.tables import TINY, Array, by_chunks, own_size
 
 RANK = 12  # columns of each term
 PILOT_POINTS = 32  # of the priors, on which correlations and the misfit's size are found

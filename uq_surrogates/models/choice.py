@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.model import Belief, Kernel, Regression
@@ -18,6 +19,7 @@ from uq_surrogates.models.regressor import Regressor
 RESOLVED = 1e-5  # of an output's range: a Gaussian process that misses no run by more needs no rival
 LEVEL = 1.2  # two errors are level if their ratio is under this,
 SIGNIFICANT = 1.5  # and their difference under this many standard errors
+CROWDED = 2.5  # runs that are this many times closer together than the sparsest tenth were aimed there
 
 
 class Blend(Regression):
@@ -64,15 +66,24 @@ class Blend(Regression):
         return ", ".join(f"{name} for outputs {np.array2string(at, threshold=12)}" for name, at in used.items())
 
 
-def piecewise_weights(smooth: Regression, piecewise: Regression) -> Array:
+def crowded(U: Array) -> Mask:
+    """Which of some runs, in the unit cube, lie in a crowd."""
+    gaps = KDTree(U).query(U, [min(U.shape[1] + 2, len(U))])[0][:, 0]
+    return CROWDED * gaps < np.quantile(gaps, 0.9)
+
+
+def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) -> Array:
     """1 for each output whose left-out runs the second predicts better, else 0; but a half where the two are level.
 
     Both the squares and the sizes of the misses count, since a few runs at a jump would decide the squares. Across a
-    jump a mean would blend the two sides, so there is none.
+    jump a mean would blend the two sides, so there is none. A crowd of runs shows where accuracy is wanted, so its
+    misses count as much as all, however small they are.
     """
     misses = np.abs([smooth.left_out, piecewise.left_out])[:, ~piecewise.strays]
     misses = misses / (misses.max(axis=(0, 1)) + TINY) + RESOLVED
     errors = np.sqrt(np.sqrt(np.mean(misses**2, axis=1)) * misses.mean(axis=1))
+    if (crowd := crowd[~piecewise.strays]).any():
+        errors *= np.median(misses[:, crowd], axis=1)
     gains = misses[0] ** 2 - misses[1] ** 2
     by_chance = np.abs(gains.mean(axis=0)) < SIGNIFICANT * gains.std(axis=0) / np.sqrt(len(gains))
     level = by_chance & (errors.max(axis=0) < LEVEL * errors.min(axis=0)) & (not piecewise.has_borders)
@@ -88,7 +99,7 @@ def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None =
     if d > MEACD.MAX_INPUTS or (np.abs(smooth.left_out) <= RESOLVED * np.ptp(table.Y, axis=0)).all():
         return smooth
     piecewise = fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
-    weights = piecewise_weights(smooth, piecewise)
+    weights = piecewise_weights(smooth, piecewise, crowded(inputs.cdf(table.X)))
     if not weights.any():
         return smooth
     return piecewise if weights.min() == 1 else Blend(smooth, piecewise, weights)
