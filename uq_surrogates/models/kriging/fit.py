@@ -24,6 +24,7 @@ N_SKETCH = 8  # columns that stand for a wider output in the likelihood
 UNKNOWN_LENGTH = 0.25  # of the spacing of runs that are all equal: doubt returns between them
 
 CROWD_DROP = 0.2  # the runs' spacing falls by this factor as their number doubles; evenly spread, by 0.5 at most
+NO_NOISE = 1e-8  # of the variance
 CROWD_SHARE = 0.25  # fewer runs than this in crowds do no harm
 MIN_SPREAD = 10  # runs, and one more per input, that never count as crowded
 INFORMATIVE = 0.7  # crowded runs whose misses are this large beside the others' have something to say
@@ -92,13 +93,14 @@ def decide_among_crowds(sample: Sample, n_spread: int, seed: int, start: Choice 
     """The model, and how many of the first runs it rests on.
 
     The runs of a crowd predict each other down to rounding. The likelihood would take that for a tiny variance, and
-    shorten the lengths to suit. So they help to choose the model only if they show noise or finer features.
+    shorten the lengths to suit. So they help to choose the model only if they show noise or finer features, or
+    refute a noise that the others suggest.
     """
     choice = decide(sample.take(slice(n_spread)), seed, start)
     if n_spread < len(sample.x):
         process = Process(choice.estimate.model, sample)
         misses = process.residuals / process.spread
-        if rms(misses[n_spread:]) > INFORMATIVE * rms(misses[:n_spread]):
+        if rms(misses[n_spread:]) > INFORMATIVE * rms(misses[:n_spread]) or choice.estimate.model.noise > NO_NOISE:
             return decide(sample, seed, start), len(sample.x)
     return choice, n_spread
 
