@@ -10,14 +10,15 @@ from uq_surrogates.answers.likelihood import Likelihood
 from uq_surrogates.answers.measurements import Measurements
 from uq_surrogates.answers.results import Result, new_axes
 from uq_surrogates.answers.tempering import temper
+from uq_surrogates.core.dependence import Rows
 from uq_surrogates.core.model import Belief
 from uq_surrogates.core.surface import Surface
 from uq_surrogates.core.tables import Array, Indices
 from uq_surrogates.design.goals import Goal, Question
 
+N_PARTICLES = 1024
 COPIES = 4  # of the particles, in the samples
-GOAL_POWER = 0.5  # of the likelihood where runs go, so that they surround the posterior
-GOAL_POINTS = 4096
+GOAL_POWER = 0.5  # of the likelihood where runs go, so that they surround the posterior, and try doubtful modes
 
 
 class Parameters(NamedTuple):
@@ -35,7 +36,7 @@ class CalibrationResult(Result):
 
     def __init__(self, likelihood: Likelihood, Z: Array) -> None:
         surface, data = likelihood.surface, likelihood.data
-        free = [j for j in range(surface.d) if j not in data.known]
+        self.columns = free = [j for j in range(surface.d) if j not in data.known]
         self.names = [surface.inputs.names[j] if surface.inputs.names else j for j in free]
         self.labels = {"value": [[surface.inputs.labels[j] for j in free]]}
         self.samples = surface.points(Z)[:, free]
@@ -43,16 +44,18 @@ class CalibrationResult(Result):
         self.error = float(np.sqrt(likelihood.blur(Z[:: 2 * COPIES]).mean()))
         self.question = Question.about(surface, functools.partial(calibration_goal, data=data))
 
-        def physical(sizes: Array) -> Any:
-            squares = (np.median(sizes, axis=0)[likelihood.groups] * likelihood.units) ** 2
-            if not data.known:
-                return np.sqrt(squares.mean())
-            counts = np.bincount(data.outputs, minlength=surface.m)
-            return surface.shaped(np.sqrt(np.bincount(data.outputs, squares, surface.m) / np.maximum(counts, 1)))
+        noise, model_error, _ = likelihood.typical_sizes(Z)
+        squares = likelihood.predict(likelihood.points(Z[:: 2 * COPIES]))[0] ** 2
+        excess = (squares[(squares / noise**2).sum(axis=1).argmin()] - noise**2) * (model_error > 0)
 
-        noise, model_error, _ = likelihood.sizes(Z)
-        self.noise = physical(noise) if data.noise is None else data.given_noise
-        self.model_error = physical(model_error)
+        def rms(squares: Array) -> Any:
+            """In physical units: over all the measurements or, with `at`, over those of each output."""
+            members = data.outputs == np.arange(surface.m)[:, None] if data.known else np.ones((1, len(squares)))
+            means = members @ (squares * likelihood.units**2) / np.maximum(members.sum(axis=1), 1)
+            return np.sqrt(means.clip(0)).reshape(surface.shape if data.known else ())[()]
+
+        self.noise = rms(noise**2) if data.noise is None else data.given_noise
+        self.model_error = rms(excess)
 
     def _quantile(self, q: float) -> Array:
         return np.quantile(self.samples, q, axis=0, method="inverted_cdf")
@@ -88,31 +91,38 @@ class CalibrationResult(Result):
         return grid
 
 
-def posterior(
-    surface: Surface, data: Measurements, power: float, copies: int, rng: np.random.Generator
-) -> tuple[Likelihood, Array]:
-    """Scores from the posterior without a model error, or with one if the best fit among those calls for it."""
-    likelihood = Likelihood(surface, data, rng)
-    Z = temper(likelihood, likelihood.n_scores, power, copies, rng)
-    best = Z[likelihood(Z[-256:]).argmax() - 256]
+def posterior(likelihood: Likelihood, power: float, n: int, rng: np.random.Generator) -> Array:
+    """Scores from the posterior, after giving the likelihood the model errors that the best fit calls for."""
+
+    def draw() -> Array:
+        return temper(lambda Z, rising: power * likelihood(Z, rising), likelihood.n_scores, n, COPIES, rng)
+
+    Z = draw()
+    best = Z[likelihood(Z[:n]).argmax()]
     likelihood.wrong = [g for g in range(len(likelihood.members)) if likelihood.calls_for_error(g, best, rng)]
-    if likelihood.wrong:
-        Z = temper(likelihood, likelihood.n_scores, power, copies, rng)
-    return likelihood, Z
+    return draw() if likelihood.wrong else Z
 
 
 def calibrate(surface: Surface, data: Measurements) -> CalibrationResult:
-    return CalibrationResult(*posterior(surface, data, 1, COPIES, np.random.default_rng(surface.seed)))
+    rng = np.random.default_rng(surface.seed)
+    likelihood = Likelihood(surface, data, rng)
+    return CalibrationResult(likelihood, posterior(likelihood, 1, N_PARTICLES, rng))
+
+
+def rests_on_runs(result: CalibrationResult, surface: Surface) -> bool:
+    """Whether the priors were given, and the runs cover the posterior. Aimed runs need not cover the priors."""
+    inputs = surface.inputs.changed({}, table=Rows(result.columns, result.samples))
+    return not surface.inputs.assumed and surface.model.objection(inputs, surface.seed) is None
 
 
 def calibration_goal(surface: Surface, rng: np.random.Generator, data: Measurements) -> Goal:
     """An error costs its square over the noise's, at the settings and under a wider posterior."""
-    likelihood, Z = posterior(surface, data, GOAL_POWER, 1, rng)
+    likelihood = Likelihood(surface, data, rng)
+    Z = posterior(likelihood, GOAL_POWER, N_PARTICLES // COPIES, rng)
     precisions = np.zeros((len(data.settings), surface.m))
-    noise = np.median(likelihood.sizes(Z)[0], axis=0)[likelihood.groups] * likelihood.units
-    precisions[data.rows, data.outputs] = noise**-2.0
+    precisions[data.rows, data.outputs] = (likelihood.typical_sizes(Z)[0] * likelihood.units) ** -2
     X = likelihood.points(Z)
-    draws, settings = np.divmod(rng.permutation(X[:, :, 0].size)[:GOAL_POINTS], X.shape[1])
+    draws, settings = np.divmod(rng.permutation(X[:, :, 0].size)[: COPIES * N_PARTICLES], X.shape[1])
 
     def cost(rows: Indices, belief: Belief) -> Array:
         return np.log1p(belief.rms() ** 2 * precisions[settings[rows]])

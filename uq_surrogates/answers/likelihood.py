@@ -94,7 +94,7 @@ class Likelihood:
 
         X = self.points(special.ndtri(quasi_uniform(PILOT_POINTS, surface.d, rng)))
         self.units = 1.0 if data.noise is None else data.noise
-        misfits = self._predict(X)[0] ** 2 @ self.members.T / self.members.sum(axis=1)
+        misfits = self.predict(X)[0] ** 2 @ self.members.T / self.members.sum(axis=1)
         self.misfits = own_size(np.sqrt(np.median(misfits, axis=0, keepdims=True)))
         if data.noise is None:
             self.units = self.misfits[self.groups]
@@ -128,7 +128,7 @@ class Likelihood:
         kernels = [kernel for x in X if len(x) > 1 for kernel in self.surface.model.kernels(x, x)]
         return np.mean([smooth_along(self.data.settings), *(normalised(each.covariance) for each in kernels)], axis=0)
 
-    def _predict(self, X: Array) -> Array:
+    def predict(self, X: Array) -> Array:
         """The residuals, the surrogate's error and the simulator's noise, (3, n, M)."""
         model, data = self.surface.model, self.data
         flat = X.reshape(-1, self.surface.d)
@@ -151,6 +151,10 @@ class Likelihood:
         least = noise / np.sqrt(self.members.sum(axis=1))
         return noise, least * ((1 + high * self.misfits / least) ** shares - 1), knee
 
+    def typical_sizes(self, Z: Array) -> Array:
+        """Their medians, for each measurement: (3, M)."""
+        return np.median(self.sizes(Z), axis=1)[:, self.groups]
+
     def _terms(self, Z: Array, error: Array, scatter: Array) -> list[Term]:
         """The surrogate's error comes last."""
         noise, model_error, knee = self.sizes(Z)
@@ -169,7 +173,7 @@ class Likelihood:
 
     def _parts(self, Z: Array, power: float, predicted: Array | None = None) -> Array:
         def parts(Z: Array) -> Array:
-            table = self._predict(self.points(Z)) if predicted is None else predicted.repeat(len(Z), axis=1)
+            table = self.predict(self.points(Z)) if predicted is None else predicted.repeat(len(Z), axis=1)
             return woodbury(table[0], self._terms(Z, np.sqrt(power) * table[1], table[2]))
 
         return by_chunks(parts, Z, 4 * RANK * (len(self.groups) + RANK))
@@ -191,7 +195,7 @@ class Likelihood:
         Z = np.tile(np.r_[z, 0, 0], (EVIDENCE_POINTS, 1))
         redrawn = [-2, -1, d] + [d + 1 + g] * bool(self.n_noises)
         Z[:, redrawn] = special.ndtri(quasi_uniform(len(Z), len(redrawn), rng))
-        predicted = self._predict(self.points(Z[:1]))
+        predicted = self.predict(self.points(Z[:1]))
         evidence = []
         for self.wrong in [g], []:
             evidence.append(special.logsumexp(self(Z[:, : self.n_scores], 1, predicted)))

@@ -14,7 +14,6 @@ from uq_surrogates.core.tables import TINY, Array
 
 Tempered = Callable[[Array, float], Array]  # from scores (n, d) and a power to log likelihoods (n,)
 
-N_PARTICLES = 1024
 MOST_RISE = 4  # times the power
 SURVIVING = 0.5  # the effective share of the particles that a rise of the power leaves
 N_PARTS = 8  # of the mixture, in few dimensions
@@ -62,29 +61,28 @@ class Mixture:
         return new, self.density(new)[0] - before
 
 
-def raise_power(likelihood: Tempered, Z: Array, L: Array, power: float, most: float) -> tuple[float, Array]:
+def raise_power(likelihood: Tempered, Z: Array, L: Array, power: float) -> tuple[float, Array]:
     """The next power, as far as enough particles survive it, and the log likelihoods there."""
-    rise = min(most - power, MOST_RISE * power or 1)
+    rise = min(1 - power, MOST_RISE * power or 1)
     while True:
-        new_L = likelihood(Z, min(power + rise, most))
+        new_L = likelihood(Z, power + rise)
         share = 1.0
         while (weights := special.softmax(share * (new_L - L))) @ weights > 1 / (SURVIVING * len(Z)):
             share *= 0.8
         if share >= 0.8:
-            return min(power + rise, most), new_L
+            return power + rise, new_L
         rise *= share
 
 
-def temper(likelihood: Tempered, d: int, last_power: float, copies: int, rng: np.random.Generator) -> Array:
-    """Some copies of the particles, (copies * N_PARTICLES, d), under the likelihood to the last power."""
-    n = N_PARTICLES
+def temper(likelihood: Tempered, d: int, n: int, copies: int, rng: np.random.Generator) -> Array:
+    """Some copies of n particles, (copies * n, d), under the posterior."""
     Z = special.ndtri(quasi_uniform(n, d, rng))
     L = np.zeros(n)
     power, step = 0.0, 1.0
     draws: list[Array] = []
     while len(draws) < copies:
-        if power < last_power:
-            power, new_L = raise_power(likelihood, Z, L, power, last_power)
+        if power < 1:
+            power, new_L = raise_power(likelihood, Z, L, power)
             rows = np.searchsorted(special.softmax(new_L - L).cumsum()[:-1], (np.arange(n) + rng.random()) / n)
             Z, L = Z[rows], new_L[rows]
         mixture = Mixture(Z, rng)
@@ -99,6 +97,6 @@ def temper(likelihood: Tempered, d: int, last_power: float, copies: int, rng: np
             moved += np.mean(taken * steps**2)
             if moved > 1:  # as far as by one fresh draw each
                 break
-        if power == last_power:
+        if power >= 1:
             draws.append(Z.copy())
     return np.vstack(draws)

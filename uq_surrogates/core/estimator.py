@@ -87,7 +87,11 @@ class Estimator:
         """
         surface = self._surface(code)
         data = read_measurements(surface, measured, noise, at)
-        return calibration.calibrate(data.put_in(surface).checked(), data)
+        surface = data.put_in(surface)
+        result = calibration.calibrate(surface, data)
+        if not calibration.rests_on_runs(result, surface):
+            surface.checked()
+        return result
 
     def minimize(
         self, over: Any = None, scatter: Any = None, risk: Any = None, quantile: Any = None, code: Any = None
