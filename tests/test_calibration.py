@@ -132,7 +132,7 @@ def test_a_wrong_simulator_gets_a_model_error_and_a_wider_posterior(noise):
     bias = 0.5 * np.sin(7 * TIMES)
     result = Known(line, LINE).calibrate(1 + 2 * TIMES + bias + noise_of(0.02), noise)
     assert holds(result, [1, 2])
-    assert result.samples.std(axis=0).max() < 2.5
+    assert result.samples.std(axis=0).max() < 4  # the priors' is 10
     assert result.model_error == pytest.approx((bias - np.polyval(np.polyfit(TIMES, bias, 1), TIMES)).std(), rel=0.1)
     assert result.noise == pytest.approx(0.02, rel=0.5)
 
@@ -183,6 +183,15 @@ def test_aimed_runs_reach_the_simulators_posterior_and_avoid_failures():
     assert last.error < 0.3
     assert (np.abs(last.value - exact.value) < 0.3 * exact.samples.std(axis=0)).all()
     assert model.under(last).moments().mean == pytest.approx(decay(exact.samples).mean(axis=0), abs=0.01)
+
+
+def test_few_runs_give_wide_intervals_that_hold():
+    inputs = [(40, 100), (0.5, 9)]
+    model = GP(inputs).fit(X := sample(6, inputs, seed=1), decay(X))
+    truths = sample(4, inputs, seed=2)
+    results = [model.calibrate(y + noise_of(0.02), 0.02) for y in decay(truths)]
+    assert all(map(holds, results, truths))
+    assert np.median([result.samples.std(axis=0) for result in results], axis=0)[0] < 10  # the prior's is 17
 
 
 def test_a_network_runs_only_the_code_that_was_measured():

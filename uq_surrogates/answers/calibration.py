@@ -18,6 +18,8 @@ from uq_surrogates.design.goals import Goal, Question
 
 N_PARTICLES = 1024
 COPIES = 4  # of the particles, in the samples
+EVIDENCE = 10  # the Bayes factor that calls for a model error
+NEARLY_WHOLE = 0.9  # a fraction of the likelihood that is not worth sampling again for
 GOAL_POWER = 0.5  # of the likelihood where runs go, so that they surround the posterior, and try doubtful modes
 
 
@@ -41,11 +43,11 @@ class CalibrationResult(Result):
         self.labels = {"value": [[surface.inputs.labels[j] for j in free]]}
         self.samples = surface.points(Z)[:, free]
         self.value = self._quantile(0.5)
-        self.error = float(np.sqrt(likelihood.blur(Z[:: 2 * COPIES]).mean()))
+        self.error = likelihood.squared_error(Z[:N_PARTICLES]) ** 0.5
         self.question = Question.about(surface, functools.partial(calibration_goal, data=data))
 
         noise, model_error, _ = likelihood.typical_sizes(Z)
-        squares = likelihood.predict(likelihood.points(Z[:: 2 * COPIES]))[0] ** 2
+        squares = likelihood.predict(likelihood.points(Z[:N_PARTICLES]))[0] ** 2
         excess = (squares[(squares / noise**2).sum(axis=1).argmin()] - noise**2) * (model_error > 0)
 
         def rms(squares: Array) -> Any:
@@ -91,22 +93,26 @@ class CalibrationResult(Result):
         return grid
 
 
+def draw(likelihood: Likelihood, power: float, n: int, rng: np.random.Generator) -> Array:
+    return temper(lambda Z, rising: power * likelihood(Z, rising), likelihood.n_scores, n, COPIES, rng)
+
+
 def posterior(likelihood: Likelihood, power: float, n: int, rng: np.random.Generator) -> Array:
     """Scores from the posterior, after giving the likelihood the model errors that the best fit calls for."""
-
-    def draw() -> Array:
-        return temper(lambda Z, rising: power * likelihood(Z, rising), likelihood.n_scores, n, COPIES, rng)
-
-    Z = draw()
+    Z = draw(likelihood, power, n, rng)
     best = Z[likelihood(Z[:n]).argmax()]
-    likelihood.wrong = [g for g in range(len(likelihood.members)) if likelihood.calls_for_error(g, best, rng)]
-    return draw() if likelihood.wrong else Z
+    needed = np.log(EVIDENCE) / likelihood.fraction(Z[:n])
+    likelihood.wrong = [g for g in range(len(likelihood.members)) if likelihood.evidence(g, best, rng) > needed]
+    return draw(likelihood, power, n, rng) if likelihood.wrong else Z
 
 
 def calibrate(surface: Surface, data: Measurements) -> CalibrationResult:
     rng = np.random.default_rng(surface.seed)
     likelihood = Likelihood(surface, data, rng)
-    return CalibrationResult(likelihood, posterior(likelihood, 1, N_PARTICLES, rng))
+    Z = posterior(likelihood, 1, N_PARTICLES, rng)
+    if (fraction := likelihood.fraction(Z[:N_PARTICLES])) < NEARLY_WHOLE:
+        Z = draw(likelihood, fraction, N_PARTICLES, rng)
+    return CalibrationResult(likelihood, Z)
 
 
 def rests_on_runs(result: CalibrationResult, surface: Surface) -> bool:

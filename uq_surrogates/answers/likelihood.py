@@ -25,7 +25,7 @@ ERROR_DOUBT = 0.7  # the standard deviation of the logarithm of the factor by wh
 NOISE_RANGE = (1e-6, 10.0)  # of an inferred noise, over the misfit under the priors. Model error has the same top.
 ROUNDING = 1e-12  # of a variance
 HUGE = 1e30  # a misfit that stands for a prediction that is not finite
-EVIDENCE = 10  # the Bayes factor that calls for a model error
+INDEPENDENT = 5  # about how many measurements the surrogate's errors count for, at most
 EVIDENCE_POINTS = 1024
 
 
@@ -164,10 +164,11 @@ class Likelihood:
         for g in self.wrong:  # a shorter length gives Matérn's process much the same modes, and a flatter spectrum
             sizes, modes = self.modes[g]
             spectrum = sizes / (sizes + sizes[-1] * knee[:, [g]])
-            rest, excess = spectrum[:, :1], spectrum[:, 1:] - spectrum[:, :1]
+            rest = spectrum[:, :1] * (self.n_noises == 0)  # an inferred noise stands for all that is rough
+            excess = spectrum[:, 1:] - spectrum[:, :1]
             columns = np.zeros((*error.shape, modes.shape[1]))
             columns[:, self.members[g]] = modes * np.sqrt(np.abs(excess))[:, None]
-            std = np.sqrt(rest + excess.sum(axis=1, keepdims=True) / len(modes))
+            std = np.sqrt(rest + excess.sum(axis=1, keepdims=True) / len(modes)) + TINY
             terms.append(Term(rest * self.members[g], columns).times(model_error[:, [g]] / std))
         return [*terms, self.error.times(error * np.exp(ERROR_DOUBT * Z[:, [self.surface.d]]))]
 
@@ -185,12 +186,20 @@ class Likelihood:
         """
         return self._parts(Z, power, predicted) @ [power, 1, power] / -2
 
-    def blur(self, Z: Array) -> Array:
-        """The surrogate's squared error over the other terms, summed over directions as log(1 + ratio): (n,)."""
-        return self._parts(Z, 1)[:, 1].clip(0)
+    def squared_error(self, Z: Array) -> float:
+        """The surrogate's over the other terms, summed over directions as log(1 + ratio), and averaged over Z."""
+        return float(self._parts(Z, 1)[:, 1].clip(0).mean())
 
-    def calls_for_error(self, g: int, z: Array, rng: np.random.Generator) -> bool:
-        """Whether a group's residuals at the scores z are much likelier with a model error than without."""
+    def fraction(self, Z: Array) -> float:
+        """The power of the likelihood that can be trusted around Z.
+
+        A simulator's outputs are not independent draws of a process. Where the surrogate's errors outweigh the noise,
+        they would pass for many measurements, and a 95% interval would hold half the time.
+        """
+        return 1 / (1 + min(self.squared_error(Z), len(self.groups)) / INDEPENDENT)
+
+    def evidence(self, g: int, z: Array, rng: np.random.Generator) -> float:
+        """The log of the Bayes factor for a model error in a group, given the inputs that have the scores z."""
         d = self.surface.d
         Z = np.tile(np.r_[z, 0, 0], (EVIDENCE_POINTS, 1))
         redrawn = [-2, -1, d] + [d + 1 + g] * bool(self.n_noises)
@@ -199,4 +208,4 @@ class Likelihood:
         evidence = []
         for self.wrong in [g], []:
             evidence.append(special.logsumexp(self(Z[:, : self.n_scores], 1, predicted)))
-        return bool(evidence[0] - evidence[1] > np.log(EVIDENCE))
+        return evidence[0] - evidence[1]
