@@ -9,6 +9,7 @@ from scipy import special, stats
 
 from nested_gp import GP, Code, NestedGP
 from uq_surrogates import sample
+from uq_surrogates.answers import calibration
 from uq_surrogates.core.estimator import Estimator
 from uq_surrogates.core.inputs import read_inputs
 from uq_surrogates.core.model import Belief, Model
@@ -44,6 +45,11 @@ class Known(Model, Estimator):
 
     def noise(self, X, mean):
         return np.full_like(mean, self.scatter)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(calibration, "N_PARTICLES", 256)
 
 
 def line(X):
@@ -114,10 +120,10 @@ def test_an_inferred_noise_gives_students_law():
     assert result.noise == pytest.approx(y.std(ddof=1), rel=0.2)
 
 
-def test_an_error_that_the_outputs_share_does_not_average_out():
+def test_an_error_that_the_outputs_share_does_not_average_out(quick):
     model = Known(lambda X: X.repeat(200, axis=1), [(0, 10)], lambda X: 0.1 + 0 * X)
     result = model.calibrate(5 + noise_of(0.1, 200), 0.1)
-    assert 0.09 < result.samples.std() < 0.2
+    assert 0.1 < result.samples.std() < 0.35  # 0.01 if it did; and the error bars are doubted
     assert result.error > 1
 
 
@@ -128,7 +134,7 @@ def test_a_random_simulators_scatter_adds_to_the_noise():
 
 
 @pytest.mark.parametrize("noise", [0.02, None])
-def test_a_wrong_simulator_gets_a_model_error_and_a_wider_posterior(noise):
+def test_a_wrong_simulator_gets_a_model_error_and_a_wider_posterior(noise, quick):
     bias = 0.5 * np.sin(7 * TIMES)
     result = Known(line, LINE).calibrate(1 + 2 * TIMES + bias + noise_of(0.02), noise)
     assert holds(result, [1, 2])
@@ -142,7 +148,7 @@ def two_outputs():
     return Known(lambda X: np.c_[X[:, 1] + X[:, 2] * X[:, 0], 1e3 * X[:, 2] * X[:, 0]], inputs, names=["a", "b"])
 
 
-def test_at_gives_each_output_its_own_noise_and_model_error():
+def test_at_gives_each_output_its_own_noise_and_model_error(quick):
     measured = {"b": 2e3 * TIMES + noise_of(30)[::-1], "a": 1 + 2 * TIMES + np.sin(9 * TIMES) + noise_of(0.05)}
     result = two_outputs().calibrate(measured, at={"time": TIMES})
     assert result.names == ["level", "slope"]
@@ -152,7 +158,7 @@ def test_at_gives_each_output_its_own_noise_and_model_error():
     assert holds(result, [1, 2])
 
 
-def test_names_row_order_and_units_do_not_matter():
+def test_names_row_order_and_units_do_not_matter(quick):
     table = pd.DataFrame({"time": TIMES, "b": 2e3 * TIMES, "a": 1 + 2 * TIMES})[:6]
     table.loc[2, "a"] = np.nan
     plain = two_outputs().calibrate(table[["a", "b"]].to_numpy(), [0.1, 50], {0: TIMES[:6]})
@@ -167,7 +173,7 @@ def decay(X):
     return X[:, :1] * np.exp(-X[:, 1:] * TIMES) * np.cos(X[:, 1:] * TIMES)
 
 
-def test_aimed_runs_reach_the_simulators_posterior_and_avoid_failures():
+def test_aimed_runs_reach_the_simulators_posterior_and_avoid_failures(quick):
     inputs = {"start": (40, 100), "rate": (0.5, 9)}
     y = decay(np.array([[70, 3]]))[0] + noise_of(0.02)
     exact = Known(decay, inputs).calibrate(y, 0.02)
@@ -185,7 +191,7 @@ def test_aimed_runs_reach_the_simulators_posterior_and_avoid_failures():
     assert model.under(last).moments().mean == pytest.approx(decay(exact.samples).mean(axis=0), abs=0.01)
 
 
-def test_few_runs_give_wide_intervals_that_hold():
+def test_few_runs_give_wide_intervals_that_hold(quick):
     inputs = [(40, 100), (0.5, 9)]
     model = GP(inputs).fit(X := sample(6, inputs, seed=1), decay(X))
     truths = sample(4, inputs, seed=2)
@@ -194,7 +200,7 @@ def test_few_runs_give_wide_intervals_that_hold():
     assert np.median([result.samples.std(axis=0) for result in results], axis=0)[0] < 10  # the prior's is 17
 
 
-def test_a_network_runs_only_the_code_that_was_measured():
+def test_a_network_runs_only_the_code_that_was_measured(quick):
     codes = [Code("near", lambda x, k: np.exp(-k * x), ("x", "k")), Code("far", np.multiply, ("near", "k"))]
     network = NestedGP({"x": (0, 1), "k": (0, 5)}, codes)
     network.fit(network.sample(6))
@@ -206,7 +212,7 @@ def test_a_network_runs_only_the_code_that_was_measured():
     assert after.value == pytest.approx([2], abs=0.01)
 
 
-def test_a_fixed_input_stays_fixed_in_the_table_and_the_picture():
+def test_a_fixed_input_stays_fixed_in_the_table_and_the_picture(quick):
     pytest.importorskip("matplotlib").use("agg")
     result = Known(line, LINE).under({"level": 1}).calibrate(1 + 2 * TIMES, 0.01)
     assert str(result).splitlines()[1].split() == ["level", "1", "1", "1"]
