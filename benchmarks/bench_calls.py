@@ -68,10 +68,12 @@ def calls() -> None:
         for header, (fit, usual) in each(FITS.items())
         for size in each([usual, 10 * usual])
     }
+    seconds = {
+        header: {call: f"{cost.seconds:.2g}" for call, cost in costs.items()} for header, costs in columns.items()
+    }
+    labels = next(iter(columns.values()))
     rows: list[Row] = [
-        {"call": label}
-        | {header: f"{costs[label].seconds:.2g}" if label in costs else "" for header, costs in columns.items()}
-        for label in next(iter(columns.values()))
+        {"call": call} | {header: seconds[header].get(call, "") for header in columns} for call in labels
     ]
     most = {header: f"{max(cost.megabytes for cost in costs.values()):.0f}" for header, costs in columns.items()}
     print_table("Seconds", [*rows, {"call": "most MB in a call"} | most])

@@ -64,10 +64,12 @@ def test_rows_are_drawn_together_and_the_later_law_holds():
     np.testing.assert_allclose(view.sobol_indices([("a",), ("b", "c")]).total, [1, 0], atol=0.01)
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 2), (7, 1), (50, 3), (20, 6)])
+@pytest.mark.parametrize(("n", "k"), [(1, 2), (7, 1), (50, 3), (20, 6), (30, 80)])
 def test_every_row_is_as_likely_as_any_other(n, k):
     rows = Rows(list(range(k)), np.random.default_rng(0).random((n, k)))
-    counts = np.unique(rows.from_scores(sample(2**15, [stats.norm()] * k, seed=0)), axis=0, return_counts=True)[1]
+    counts = np.unique(
+        rows.from_scores(special.ndtri(stats.qmc.Sobol(k, rng=0).random(2**15))), axis=0, return_counts=True
+    )[1]
     np.testing.assert_allclose(counts, np.full(n, 2**15 / n), rtol=0.05)
 
 

@@ -21,9 +21,13 @@ class Rows:
     def __init__(self, columns: list[int], values: Array) -> None:
         n, k = values.shape
         self.columns = columns
-        self.sizes = [math.ceil(n ** (1 / k)) ** (k - j) for j in range(k)] + [1]  # of a slab, before each score
+        slabs = math.floor(n ** (1 / k)) + 1  # into which each is cut
+        self.sizes = [1]  # of a slab, before each score
+        while self.sizes[0] < n:
+            self.sizes.insert(0, slabs * self.sizes[0])
+        values = values[np.lexsort(values.T)]
         for j, size in enumerate(self.sizes[:-1]):
-            values = values[np.lexsort([*values.T, values[:, j], np.arange(n) // size])]
+            values = values[np.lexsort([values[:, j], np.arange(n) // size])]
         self.values = values
 
     def from_scores(self, Z: Array) -> Array:
