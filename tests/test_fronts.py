@@ -138,3 +138,11 @@ def test_a_front_with_a_two_level_input_is_sure_only_on_those_levels():
 def test_half_a_thin_front_does_not_cost_the_border():
     x = sample(600, [(0, 1)] * 2, seed=23)  # a front through one side alone fits these runs, and is wild beyond them
     assert squared_errors(MEACD().fit(x, bifurcation(x)), bifurcation, 2).mean() < 0.02
+
+
+def test_a_thin_front_does_not_bend_back_into_a_corner():
+    near = design(50, 2) * [0.004, 1] + [1 / 3 - 0.002, 0]
+    x = np.r_[design(120, 2), near]
+    phase = MEACD().fit(x, bifurcation(x))._model.shared.models[0].phase
+    halfway, far = phase(np.array([[2 / 3, 0.05], [1, 0.05]]))
+    assert far / halfway > 1.5  # 2 for a plane

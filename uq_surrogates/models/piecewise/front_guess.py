@@ -8,12 +8,12 @@ import numpy as np
 from scipy import linalg
 
 from meacd import Array, Indices, multi_indices
-from uq_surrogates.models.piecewise.borders import FALL, quadric_terms
+from uq_surrogates.models.piecewise.borders import quadric_terms
 from uq_surrogates.models.piecewise.expansion import SMALL, Basis, dot, expand, inner, most_degrees, solve
-from uq_surrogates.models.piecewise.fronts import PHASE_TERMS, Phase, slide
+from uq_surrogates.models.piecewise.fronts import LINEAR_SCALE, PHASE_TERMS, Phase, slide
 from uq_surrogates.models.piecewise.partition import some_rows
 
-SPREAD = 2  # the standard deviation of a first phase over the runs, and of its prior over its largest coefficient
+SPREAD = 2  # the standard deviation of a first phase over the runs
 GUESS_PLANES = 5  # the small profile has a plane for each of so many powers of s, and a trend of as many terms
 GUESS_PENALTY = 0.01  # on its constant, doubling with each degree
 GUESS_RUNS = 150  # per input, on which the guesses are tried
@@ -68,6 +68,6 @@ def first_phase(x: Array, f: Array, degree: int, pairs: Indices) -> Phase:
     trials = []
     for values in guesses:
         w = least_squares(quadric, SPREAD * values / (values.std() + SMALL))[:, 0]
-        scale = SPREAD * max(np.abs(w).max(), 1) * FALL ** (basis.k.sum(1) > 1)
+        scale = max(np.abs(w).max(), 1) * np.where(basis.k.sum(1) > 1, 1, LINEAR_SCALE)
         trials.append(slide(x[rows], f[rows], profile, penalty, Phase(basis, w, scale)))
     return min(trials, key=lambda trial: trial[1])[0]

@@ -36,7 +36,10 @@ from uq_surrogates.models.piecewise.outputs import leading_components
 PROFILE_DEGREE = 24  # in s: a step with exponential tails needs about this many
 PHASE_TERMS = 70  # at most: a cubic in 5 inputs, or a quadric in 10
 SIGNIFICANT = 3  # standard deviations from zero, for a term of the phase to stay and to bring in others
-OWN_SCALE = 1.5  # a term's prior standard deviation, over its size in the last fit
+# The runs fix only the slope of a thin front's φ. Unless the prior leaves that to the linear terms, φ bends back, and
+# makes a second front in a corner.
+LINEAR_SCALE = 5  # their prior standard deviation, over the largest coefficient
+OWN_SCALE = 1.5  # that of another term, over its size in the last fit
 NEW_SCALE = 0.15  # that of a new term, over the size of the term one degree below
 SLIDE = {"ftol": 0.002, "maxfev": 30, "factor": 0.1}  # MINPACK's least gain, most trials, and longest first step
 INSIDE = 0.02  # of a front's height: a run whose value is this far from both sides lies inside
@@ -187,7 +190,7 @@ class Front(NamedTuple):
         terms, which = np.unique(np.vstack([basis.k[kept], children]), axis=0, return_inverse=True)
         which = which.ravel()
 
-        own_scale = np.where(linear, size.max(), OWN_SCALE * size)
+        own_scale = np.where(linear, LINEAR_SCALE * size.max(), OWN_SCALE * size)
         scale = np.zeros(len(terms))
         np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
         start = np.bincount(which[: kept.sum()], w[kept], len(terms))
