@@ -71,9 +71,12 @@ MECHANISMS = {
     "own partitions": Mechanism("MEACD irregular", "models.piecewise.robust.OWN_GAIN", 0),
     # models/kriging
     "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
-    "skewed start": Mechanism("GP", "models.kriging.search.SKEWED", np.inf),
+    "skewed start": Mechanism("GP", "models.kriging.search.SKEW_GAIN", np.inf),
     "ridge": Mechanism("GP", "models.kriging.search.ridge_start", lambda estimate, _: estimate),
     "tree kernel": Mechanism("GP", "models.kriging.search.search_trees", lambda _, radial, __: radial),
+    "idle inputs": Mechanism("GP", "models.kriging.search.IDLE", 0),
+    "heavy tails": Mechanism("GP", "models.kriging.tails.HEAVY", np.inf),
+    "overshoot limit": Mechanism("GP", "models.kriging.process.OVERSHOOT", 1e3),
     # models/tensor. The last five guard against a silent miss or serve many inputs, which the tests show better.
     "log basis": Mechanism("TBCF", "models.tensor.marginals.SKEWED", np.inf),
     "tree search": Mechanism("TBCF", "models.tensor.growth.TREE_SHARE", 0),

@@ -21,7 +21,6 @@ from uq_surrogates.models.kriging.search import (
 )
 
 N_SKETCH = 8  # columns that stand for a wider output in the likelihood
-UNKNOWN_LENGTH = 0.25  # of the spacing of runs that are all equal: doubt returns between them
 
 CROWD_DROP = 0.2  # the runs' spacing falls by this factor as their number doubles; evenly spread, by 0.5 at most
 NO_NOISE = 1e-8  # of the variance
@@ -33,7 +32,7 @@ INFORMATIVE = 0.7  # crowded runs whose misses are this large beside the others'
 OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
 DOUBT = 0.4  # and this much more for the error bars, since the factor itself is uncertain
 MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
-LEVEL = 0.975  # the quantile at which Student's law is matched
+MATCHED = 0.975  # the quantile at which Student's law is matched
 N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
 NOISE_SCATTER = 2  # times the usual variance, which noise alone gives a few runs by chance
 LOCAL_SHARE = 0.85  # of a variance is set by the misses nearby; the rest allows for trouble that no run has met
@@ -83,7 +82,7 @@ def decide(sample: Sample, seed: int, start: Choice | None) -> Choice:
     """The model of runs that stand farthest first."""
     n, d = sample.x.shape
     if not sample.y.any() and not sample.scatter.any():
-        return Choice(radial_start(d, np.log(UNKNOWN_LENGTH) - np.log(n) / d), n_runs=0)
+        return Choice(radial_start(d, -np.log(n) / d - 1), n_runs=0)  # doubt returns between equal runs
     if start is not None and start.is_recent(n):
         return start._replace(estimate=optimise(sample, with_faint_noise(sample, start.estimate)))
     return Choice(choose(sample, seed), n)
@@ -126,7 +125,7 @@ class Fit:
         likeliest = self.process.sigma * np.sqrt((len(order) - 1) / (n - 1))  # to which a crowd adds nothing
         self.sigma = optimism * np.maximum(rms(misses[:n], axis=0), likeliest)
         # The few largest errors decide the scale, so the interval is Student's, with about √n degrees of freedom.
-        self.margin = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), LEVEL) / special.ndtri(LEVEL)
+        self.margin = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), MATCHED) / special.ndtri(MATCHED)
         given_order = np.argsort(order)
         self.left_out = optimism * self.process.left_out[given_order]
         self.misses = misses[given_order]

@@ -14,7 +14,7 @@ from scipy.linalg import blas
 from uq_surrogates.core.tables import Array
 from uq_surrogates.models.kriging.kernels import profile
 
-MAX_TERMS = 64  # more would take as long as the profile
+N_NODES = 64  # a longer series would take as long as the profile
 SPAN = 1.3  # times the range of the runs, over which the series hold
 
 
@@ -26,11 +26,11 @@ class Leaves:
         self.roughnesses = roughnesses
         self.centres = (z.max(axis=1) + z.min(axis=1))[:, None] / 2
         self.radii = np.where(z.any(axis=1), SPAN * np.ptp(z, axis=1) / 2, 1)[:, None]
-        nodes = self.centres - self.radii * chebyshev.chebpts1(MAX_TERMS)
+        nodes = self.centres - self.radii * chebyshev.chebpts1(N_NODES)
         self.series = {}  # (terms, n), with no terms for a rough leaf
         for leaf in np.flatnonzero(z.any(axis=1)).tolist():
             values = self.exact(leaf, nodes[leaf])
-            series = dct(values, axis=0) / MAX_TERMS
+            series = dct(values, axis=0) / N_NODES
             series[0] /= 2
             felt = np.abs(series).max(axis=1) > tolerance + np.spacing(values.max())
             self.series[leaf] = series[: 0 if felt[-2:].any() else 1 + felt.nonzero()[0].max(initial=0)]

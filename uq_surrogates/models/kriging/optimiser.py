@@ -24,7 +24,7 @@ class Prior(NamedTuple):
 LOG_LENGTH = Prior(0.5, 1.7, 1, 16)  # counted from the log diagonal of the runs' box
 X_BEND = Prior(0, 0.6, 1, 4.5)  # a stronger one would isolate single runs
 LOG_ROUGHNESS = Prior(0, 2, 1.5, 12)
-TILT = Prior(0, 1.5, 1, 16)
+TILT = Prior(0, 1.5, 1, 16)  # of a ridge, towards one input
 COUPLING = Prior(0, 3, 2, 30)  # wide, since exact sums and products are common
 BALANCE = Prior(0, 2, 2, 30)
 LOG_NOISE = Prior(-17, 1e3, 4.5, 23)  # flat, but for the lean
@@ -34,10 +34,10 @@ NOISE_LEAN = 0.03  # loss per unit of log noise: no noise at all is about three 
 PLATEAU = 0.1  # an output with this share of its runs at one extreme is clipped, and a bend would put its pole there
 BEND_PRICE = 2  # in complexity, times the number of bends over the runs to spare
 
-MAX_STEPS = 50
+NEWTON_STEPS = 50  # at most
 MIN_GAIN = 0.002  # in loss per degree of freedom of the mean, which is worth about 0.2% of the error
 MAX_STRIDES = 2.5  # in one step
-RIDGE = 0.01  # keeps the Hessian invertible where nothing is known
+LEAST_CURVATURE = 0.01  # keeps the Hessian invertible where nothing is known
 
 
 class Estimate(NamedTuple):
@@ -90,7 +90,7 @@ class Objective:
         value += NOISE_LEAN * np.log(nugget)
         gradient[-2] += NOISE_LEAN * noise / nugget
         hessian *= self.free * self.free[:, None]
-        return Loss(value, gradient * self.free, hessian + np.diag(precision + RIDGE), smoothing)
+        return Loss(value, gradient * self.free, hessian + np.diag(precision + LEAST_CURVATURE), smoothing)
 
     def bounded(self, theta: Array) -> Array:
         return np.clip(theta, self.centre - self.limit, self.centre + self.limit)
@@ -123,7 +123,7 @@ def damped_step(objective: Objective, theta: Array, gradient: Array, curvature: 
         step = -lapack.dgesv(curvature + np.diag(damping / objective.stride**2), gradient * moving)[2]
         if not np.any(np.abs(step) > MAX_STRIDES * objective.stride):
             return objective.bounded(theta + step) - theta
-        damping = 2 * damping + RIDGE
+        damping = 2 * damping + LEAST_CURVATURE
 
 
 def optimise(sample: Sample, estimate: Estimate) -> Estimate:
@@ -139,7 +139,7 @@ def optimise(sample: Sample, estimate: Estimate) -> Estimate:
     curvature = loss.hessian
     damping = 1.0
     gain = np.inf
-    for _ in range(MAX_STEPS):
+    for _ in range(NEWTON_STEPS):
         step = damped_step(objective, theta, loss.gradient, curvature, damping)
         promised = -loss.gradient @ step - np.einsum("i,ij,j", step, curvature, step) / 2
         freedom = len(sample.x) - loss.smoothing

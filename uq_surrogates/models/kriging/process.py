@@ -25,7 +25,7 @@ FLOOR = 1e-100  # keeps a constant output from dividing by zero
 TILE = 2**15  # pairs times inputs that a kernel gets at once: its arrays then stay in the cache
 MIN_TILE = 2**11  # pairs, which hide Python's overhead when inputs are many
 MANY_ROWS = 64  # points, and runs, from which a tree's leaves are quicker by their series
-GROWTH = 0.25  # over the relative error of the bend's exponential: how far beyond the runs it may grow, in their ranges
+OVERSHOOT = 0.25  # how far y may pass the runs, in their ranges, times the relative error of the bend's exponential
 
 
 class Sample(NamedTuple):
@@ -175,7 +175,7 @@ class Process:
         # The bend's exponential magnifies whatever f overshoots by, as it does beside a jump. So f may pass the runs
         # only as far as its left-out errors show that exponential to be right.
         steepness = abs(nonzero(model.y_bend))
-        self.overshoot = np.log1p(GROWTH / (steepness * rms(self.residuals) + EPS)) / steepness
+        self.overshoot = np.log1p(OVERSHOOT / (steepness * rms(self.residuals) + EPS)) / steepness
         self.left_out = sample.y - self.output(f - self.residuals).value
 
     def trusted(self, f: Array) -> Array:

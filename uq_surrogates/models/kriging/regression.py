@@ -71,7 +71,7 @@ class Kriging(Regression):
         groups = [group[self.used] for group in groups]
         for (rows, part, xa), (_, _, xb) in zip(self._pieces(A), self._pieces(B), strict=True):
             y[:, rows, part.columns] = part.fit.process.swapped_means(xa, xb, groups)
-        return iter(self.y_low + self.y_unit * y)
+        return (self.y_low + self.y_unit * each for each in y)
 
     def belief(self, X: Array) -> Belief:
         y, std = np.empty((2, len(X), self.m))

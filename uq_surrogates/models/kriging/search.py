@@ -27,7 +27,7 @@ MUCH_NOISE = -2  # the log noise of the first start: it can fall from there, but
 LITTLE_NOISE = -6  # that of the starts from short lengths
 FAINT_NOISE = 0.1  # of the least variance that the other runs leave to a run
 WEAK_COUPLING = -4  # a logit: 2% product
-SKEWED = 0.05  # in log likelihood per run, which a bend would gain if the runs were independent
+SKEW_GAIN = 0.05  # in log likelihood per run, which a bend would gain if the runs were independent
 N_PROBES = 32  # pairs of runs at which interactions are measured
 
 # Leave-one-out errors, over the standard deviation:
@@ -137,7 +137,7 @@ def search_bends(sample: Sample, straight: Candidate) -> Candidate:
     values, slopes = bend(sample.y, amounts)  # (n, amounts)
     gains = np.log(slopes).mean(axis=0) - np.log(values.std(axis=0) / sample.y.std())
     normal = amounts[gains.argmax()]
-    if gains.max() < SKEWED or abs(normal - found) < 3 / 2:
+    if gains.max() < SKEW_GAIN or abs(normal - found) < 3 / 2:
         return bent
     model = straight.estimate.model
     theta = np.r_[model.theta[:-2], LITTLE_NOISE, normal]
