@@ -150,6 +150,14 @@ def test_a_random_pass_or_fail(Model):
     assert model.probability(above=0).value == pytest.approx(y.mean(), abs=0.02)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_count_may_pass_the_greatest_that_was_seen(seed):
+    X = sample(100, SQUARE, seed=seed)
+    y = np.minimum(np.random.default_rng(seed).poisson(3, 100), 6)  # as if the 3% above had not come up
+    low, high = ends(GP(SQUARE).fit(X, y).probability(above=6))
+    assert low < stats.poisson(3).sf(6) < 2 * high < 0.4
+
+
 # Laws and labels
 
 

@@ -4,6 +4,8 @@ A model scatters about an atom, if only by rounding, so a threshold on it would 
 wrong side. The threshold is moved off the atom, just far enough for the model to sort the runs as the simulator did.
 """
 
+from typing import Any
+
 import numpy as np
 
 from uq_surrogates.core.tables import Array, varies
@@ -11,22 +13,34 @@ from uq_surrogates.core.tables import Array, varies
 MIN_TIES = 3  # runs of one value that make it an atom
 CLEARANCE = 3  # RMS errors, by which a threshold should clear the model's values for an atom
 LEAST_ERROR = 1e-9  # of an output's range
+ON_STEP = 1e-6  # the rounding of a count, in its steps
 
 
 class Atoms:
-    """From the runs Y, (R, m), and k versions of the model's own for each, (k, R, m), made without seeing it."""
+    """From the runs Y, (R, m), and k versions of the model's own for each, (k, R, m), made without seeing it.
 
-    def __init__(self, Y: Array, predicted: Array) -> None:
+    In an output that `is_random`, how many runs pass a threshold is chance, and says nothing of the model. If its
+    values are evenly spaced, as a count's are, the threshold goes midway between two.
+    """
+
+    def __init__(self, Y: Array, predicted: Array, is_random: Any = False) -> None:
         self.clearance = CLEARANCE * np.sqrt(np.mean((predicted - Y) ** 2, axis=(0, 1)))
         self.clearance += LEAST_ERROR * np.ptp(Y, axis=0)
         Y = np.sort(Y, axis=0)
         tied = (Y[MIN_TIES - 1 :] == Y[: 1 - MIN_TIES]).any(axis=0) & varies(Y)
         self.columns = {j: (Y[:, j], np.sort(predicted[:, :, j], axis=None)) for j in np.flatnonzero(tied).tolist()}
+        self.steps = {}  # between the values of each random count
+        for j in np.flatnonzero(tied & is_random).tolist():
+            gaps = np.diff(np.unique(Y[:, j]))
+            if np.allclose(gaps / gaps.min(), np.rint(gaps / gaps.min()), rtol=0, atol=ON_STEP):
+                self.steps[j] = gaps.min()
 
     def _cleared(self, j: int, thresholds: Array, sign: int) -> Array:
         """For the event sign * y > sign * threshold in output j: the threshold, off the atom that it leaves out."""
         y, predicted = (sign * values[::sign] for values in self.columns[j])
         t = sign * thresholds
+        if j in self.steps:
+            return sign * (y[0] + self.steps[j] * (np.floor((t - y[0]) / self.steps[j] + ON_STEP) + 0.5))
         k = np.searchsorted(y, t, side="right")  # the runs that are left out
         last = y[k - 1]
         is_atom = (k > 0) & (k - np.searchsorted(y, last) >= MIN_TIES)
@@ -58,6 +72,9 @@ class Atoms:
         """See `Model.resting`."""
         values = values.copy()
         for j, (y, _) in self.columns.items():
+            if j in self.steps:
+                values[..., j] = y[0] + self.steps[j] * np.rint((values[..., j] - y[0]) / self.steps[j])
+                continue
             atoms = np.unique(y[MIN_TIES - 1 :][y[MIN_TIES - 1 :] == y[: 1 - MIN_TIES]])
             lows, highs = (self._cleared(j, atoms, sign) for sign in (-1, 1))
             nearest = np.abs(values[..., j, None] - atoms).argmin(axis=-1)

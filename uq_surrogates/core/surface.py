@@ -12,6 +12,8 @@ from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.model import Belief, Model
 from uq_surrogates.core.tables import Array, by_chunks, pick_from_row, read_numbers, read_points, row_names
 
+NOISE_ERROR = 3  # n runs tell the size and the law of the noise to a relative variance of this / n
+
 
 @dataclass
 class Surface:
@@ -77,7 +79,11 @@ class Surface:
     def belief_about_runs(self, Z: Array, known: Belief | None = None) -> Belief:
         """The belief about those outputs, for one chunk. `known` is that about their mean response, if at hand."""
         belief = known or self.model.belief(self.points(Z))
-        return belief.moved_to(self.runs(Z)) if self.model.n_noises else belief
+        if not self.model.n_noises:
+            return belief
+        runs = self.runs(Z)
+        of_noise = (runs - belief.mean) * np.sqrt(NOISE_ERROR / self.model.n_errors)
+        return belief.moved_to(runs)._replace(stds=np.hypot(belief.stds, of_noise))
 
     def shaped(self, values: Array) -> Any:
         """Values (..., m) without the last axis, if the user's outputs have none."""

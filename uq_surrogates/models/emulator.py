@@ -140,7 +140,7 @@ class Emulator(Model):
         n = NOISE_DRAWS if self.n_noises and self.m <= MAX_VECTOR else 1
         scores = special.ndtri((np.arange(n)[:, None] + np.random.default_rng(0).random(len(points))) / n)
         noises = [self._noise.draw(self.table.X[points], predicted, z) for z in scores]
-        return Atoms(self.table.runs, predicted + np.array(noises))
+        return Atoms(self.table.runs, predicted + np.array(noises), self._noise.is_random)
 
     def locate(self, X: Array) -> Array:
         return self.inputs.straighten(X)

@@ -38,6 +38,8 @@ class Noise:
         self.is_random = ((share > DOMINANT) & audible) | (scatter > 0)
         self.random = np.flatnonzero(self.is_random & (len(X) >= MIN_RUNS))  # those with a fitted size and law
         self.doubted = np.where(self.is_random, np.sqrt(min(MISTAKEN / len(table.points), 1)), regression.margin)
+        low, high = table.runs.min(axis=0), table.runs.max(axis=0)
+        self.flips = (high - low) * (self.is_random & ((table.runs == low) | (table.runs == high)).all(axis=0))
         self.laws: dict[int, tuple[Array, Array]] = {}  # scores and quantiles, for each output that is not normal
         if len(self.random):
             self.box = np.c_[X, mean].min(axis=0), np.ptp(np.c_[X, mean], axis=0) + TINY
@@ -90,7 +92,8 @@ class Noise:
         noise = size * z[:, None]
         for j, law in self.laws.items():
             noise[:, j] = size[:, j] * np.interp(z, *law)
-        return noise
+        # For a pass or fail, uniform noise makes the chance of lying nearer to one outcome just what the mean says.
+        return np.where(self.flips > 0, self.flips * (special.ndtr(z)[:, None] - 0.5), noise)
 
 
 def empirical_law(values: Array) -> tuple[Array, Array]:
