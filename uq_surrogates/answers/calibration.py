@@ -89,6 +89,7 @@ class CalibrationResult(Result):
                 panel.plot(*self.samples[:, [j, i]].T, ".", markersize=1, alpha=0.3)
             panel.set(xlabel=labels[j], ylabel=labels[i], visible=i >= j)
             panel.yaxis.set_visible(i > j == 0)
+            panel.tick_params("x", labelrotation=45)
             panel.label_outer()
         return grid
 
