@@ -21,7 +21,7 @@ from uq_surrogates import Surrogate, sample
 SETTLED = 0.3  # the `error` at which a study stops,
 MOST_RUNS = 100  # or else its runs
 SURMISE_RUNS = 200  # besides as many as calibrate took
-N_DRAWS = 3 if QUICK else 20  # of data, for each problem and case
+N_DRAWS = 3 if QUICK else 10  # of data, for each problem and case
 
 
 class Problem(NamedTuple):
@@ -174,8 +174,8 @@ def intervals() -> None:
         "the same, off by a wave of 10 times the noise": (20, True, 10),
     }
     rows = (
-        {"case": label} | {problem.simulator.__name__: coverage(problem, *case) for problem in each(PROBLEMS)}
-        for label, case in cases.items()
+        {"problem": problem.simulator.__name__} | {label: coverage(problem, *case) for label, case in cases.items()}
+        for problem in each(PROBLEMS)
     )
     print_table("95% intervals that hold, their width over the prior's range, and results with a model error", rows)
 

@@ -6,6 +6,7 @@ Every term is normal, with a covariance that is diagonal but for a few columns, 
 measurements. The unknown sizes of the terms have normal scores too, which follow those of the inputs.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,11 @@ from uq_surrogates.core.surface import Surface
 from uq_surrogates.core.tables import TINY, Array, by_chunks, own_size
 
 RANK = 12  # columns of each term
-PILOT_POINTS = 32  # of the priors, on which correlations and the misfit's size are found
+PRIOR_POINTS = 32  # on which correlations and the misfit's size are found
 ERROR_DOUBT = 0.7  # the standard deviation of the logarithm of the factor by which error bars are off
 NOISE_RANGE = (1e-6, 10.0)  # of an inferred noise, over the misfit under the priors. Model error has the same top.
-ROUNDING = 1e-12  # of a variance
-HUGE = 1e30  # a misfit that stands for a prediction that is not finite
+LEAST_SHARE = 1e-12  # of a variance, that rounding leaves
+NO_FIT = 1e30  # a misfit that stands for a prediction that is not finite
 INDEPENDENT = 5  # about how many measurements the surrogate's errors count for, at most
 EVIDENCE_POINTS = 1024
 
@@ -42,13 +43,13 @@ class Term(NamedTuple):
 def leading_modes(matrix: Array) -> tuple[Array, Array]:
     """The largest eigenvalues, rising, and the vectors of all but the first, which stands for those left out."""
     sizes, modes = linalg.eigh(matrix, subset_by_index=[max(len(matrix) - RANK - 1, 0), len(matrix) - 1])
-    return np.maximum(sizes, ROUNDING * sizes[-1]), modes[:, 1:]
+    return np.maximum(sizes, LEAST_SHARE * sizes[-1]), modes[:, 1:]
 
 
 def low_rank(correlation: Array) -> Term:
     sizes, modes = leading_modes(correlation)
     columns = modes * np.sqrt(sizes[1:] - sizes[0])
-    return Term(np.maximum(1 - np.sum(columns**2, axis=1), ROUNDING), columns)
+    return Term(np.maximum(1 - np.sum(columns**2, axis=1), LEAST_SHARE), columns)
 
 
 def normalised(covariance: Array) -> Array:
@@ -70,7 +71,7 @@ def woodbury(residuals: Array, terms: list[Term]) -> Array:
     white *= variance[:, :, None] ** -0.5
     gram = white.swapaxes(1, 2) @ white
     diagonal = np.einsum("nii->ni", gram)
-    diagonal += 1 + ROUNDING * diagonal
+    diagonal += 1 + LEAST_SHARE * diagonal
     pivots = np.linalg.cholesky(gram).diagonal(0, 1, 2) ** 2
     before, added = np.hsplit(np.log(pivots[:, :-1]), [sum(term.columns.shape[2] for term in terms[:-1])])
     return np.c_[np.log(others).sum(1) + before.sum(1), np.log(variance / others).sum(1) + added.sum(1), pivots[:, -1]]
@@ -86,13 +87,13 @@ class Likelihood:
     def __init__(self, surface: Surface, data: Measurements, rng: np.random.Generator) -> None:
         self.surface = surface
         self.data = data
-        self.by_output = bool(data.known) and surface.m <= MAX_VECTOR
-        self.groups = np.unique(data.outputs * self.by_output, return_inverse=True)[1]
+        by_output = bool(data.known) and surface.m <= MAX_VECTOR
+        self.groups = np.unique(data.outputs * by_output, return_inverse=True)[1]
         self.members = self.groups == np.unique(self.groups)[:, None]  # (g, M)
         self.wrong: list[int] = []
         self.n_noises = len(self.members) * (data.noise is None)
 
-        X = self.points(special.ndtri(quasi_uniform(PILOT_POINTS, surface.d, rng)))
+        X = self.points(special.ndtri(quasi_uniform(PRIOR_POINTS, surface.d, rng)))
         self.units = 1.0 if data.noise is None else data.noise
         misfits = self.predict(X)[0] ** 2 @ self.members.T / self.members.sum(axis=1)
         self.misfits = own_size(np.sqrt(np.median(misfits, axis=0, keepdims=True)))
@@ -122,7 +123,7 @@ class Likelihood:
         errors = np.hstack(errors / (np.abs(errors).sum(axis=2, keepdims=True) + TINY))
         excess = normalised(errors @ errors.T) - np.eye(len(errors))
         by_chance = (excess.size - len(excess)) / max(self.surface.model.n_errors, 2)
-        return np.eye(len(errors)) + excess * max(1 - by_chance / (np.sum(excess**2) + ROUNDING), 0)
+        return np.eye(len(errors)) + excess * max(1 - by_chance / (np.sum(excess**2) + LEAST_SHARE), 0)
 
     def _between_settings(self, X: Array) -> Array:
         kernels = [kernel for x in X if len(x) > 1 for kernel in self.surface.model.kernels(x, x)]
@@ -137,7 +138,7 @@ class Likelihood:
         table = np.reshape([belief.mean, belief.rms(), noise], (3, len(X), -1, model.m))[:, :, data.rows, data.outputs]
         table[0] -= data.values
         table /= self.units
-        return np.where((np.abs(table) < HUGE).all(axis=0), table, np.reshape([HUGE, 0, 0], (3, 1, 1)))
+        return np.where((np.abs(table) < NO_FIT).all(axis=0), table, np.reshape([NO_FIT, 0, 0], (3, 1, 1)))
 
     def sizes(self, Z: Array) -> tuple[Array, Array, Array]:
         """Each group's noise, its model error, and the eigenvalue above which that has a flat spectrum: (n, g)."""
@@ -147,7 +148,7 @@ class Likelihood:
         noise[:, : self.n_noises] = low * (high / low) ** U[:, : self.n_noises]
         shares = np.zeros_like(error)  # half of the prior has no model error
         shares[:, self.wrong] = np.maximum(2 * U[:, self.n_noises :: 2] - 1, 0)
-        knee[:, self.wrong] = ROUNDING ** U[:, self.n_noises + 1 :: 2]
+        knee[:, self.wrong] = LEAST_SHARE ** U[:, self.n_noises + 1 :: 2]
         least = noise / np.sqrt(self.members.sum(axis=1))
         return noise, least * ((1 + high * self.misfits / least) ** shares - 1), knee
 
@@ -205,7 +206,6 @@ class Likelihood:
         redrawn = [-2, -1, d] + [d + 1 + g] * bool(self.n_noises)
         Z[:, redrawn] = special.ndtri(quasi_uniform(len(Z), len(redrawn), rng))
         predicted = self.predict(self.points(Z[:1]))
-        evidence = []
-        for self.wrong in [g], []:
-            evidence.append(special.logsumexp(self(Z[:, : self.n_scores], 1, predicted)))
-        return evidence[0] - evidence[1]
+        rival = copy.copy(self)
+        rival.wrong = [g]
+        return special.logsumexp(rival(Z, 1, predicted)) - special.logsumexp(self(Z[:, :-2], 1, predicted))
