@@ -193,7 +193,8 @@ class Front(NamedTuple):
         own_scale = np.where(linear, LINEAR_SCALE * size.max(), OWN_SCALE * size)
         scale = np.zeros(len(terms))
         np.maximum.at(scale, which, np.r_[own_scale[kept], np.repeat(NEW_SCALE * size[parents], d)])
-        start = np.bincount(which[: kept.sum()], w[kept], len(terms))
+        start = np.zeros(len(terms))
+        start[which[: kept.sum()]] = w[kept]
         order = np.lexsort([-scale, start == 0])
         chosen = order[(terms[order] <= most).all(1)][:PHASE_TERMS]
         return Phase(basis._replace(k=terms[chosen]), start[chosen], scale[chosen])

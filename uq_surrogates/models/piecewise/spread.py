@@ -43,7 +43,8 @@ class Spread:
         mean, variance = model.posterior(x)
         variance += ((mean - prediction) ** 2).sum(1)  # beyond the runs a prediction is held back, perhaps wrongly
         variance += np.maximum(misfit - NOISE_SCATTER * model.noise, 0) + distant
-        if not isinstance(model, Front) and (last := (model.basis.k >= self.last_degrees).any(1)).any():
+        if not isinstance(model, Front) and (model.basis.k >= self.last_degrees).any():
+            last = np.flatnonzero((model.basis.k >= self.last_degrees).any(1))
             variance += (dot(model.basis.only(last)(x), model.coefficients[last]) ** 2).sum(1)
         variance = np.minimum(variance, MAX_VARIANCE)
         if isinstance(model, Front):  # an exponential is the foot of a front, and its tail can pass any bound
