@@ -70,7 +70,7 @@ class Plan:
         self.values = network.walk(self.cloud.X, Emulated.plausible)
         self.useless = network.fails(self.values, network.fragile)
         if strategy == "chained":
-            self.useless = dict.fromkeys(self.useless, np.any(list(self.useless.values()), axis=0))
+            self.useless = dict.fromkeys(self.useless, np.max(list(self.useless.values()), axis=0))
 
     def batch(self, costs: Mapping[str, float], spent: float, budget: float) -> Iterator[Pick]:
         """The first picks, until the budget is used or the goal needs a refit."""

@@ -9,12 +9,13 @@ import numpy as np
 from scipy import special
 
 from nested_gp import Code, Values, by_name
+from uq_surrogates.core.atoms import Atoms
 from uq_surrogates.core.coverage import uncovered_share
 from uq_surrogates.core.dependence import Rows
 from uq_surrogates.core.inputs import Inputs, quasi_uniform
 from uq_surrogates.core.model import Belief, Model
 from uq_surrogates.core.runs import Shape
-from uq_surrogates.core.tables import TINY, Array, Mask, by_chunks, chunks, own_size, varies
+from uq_surrogates.core.tables import TINY, Array, Mask, by_chunks, chunks, own_size
 from uq_surrogates.models.network.curves import Affine
 from uq_surrogates.models.network.emulated import Emulated
 from uq_surrogates.models.network.nodes import Formula, Node
@@ -24,7 +25,7 @@ N_SURVEY = 512  # points that follow the laws, on which each result's shape and 
 N_DRAWS = 64  # of the Monte Carlo method, and as many mirrored, so that linear effects leave the mean alone
 NOISE_DRAWS = 16  # likewise of loud noise
 UNKNOWN = 2.0  # the error bar where a code fails, in standard deviations of the result: wider than its whole spread
-MOST_ERROR = 10  # times a formula's range: a larger error only says that the result is not known
+STEEP = 30  # a result is steep if its range is this many times its median deviation
 
 Rule = Callable[[Any, Array], Array]  # from a costly code's node and what it reads to its outputs
 
@@ -48,13 +49,14 @@ class Fitted(Model):
         seed: int,
     ) -> None:
         self.inputs = inputs
+        self.names = inputs.names or []
         self.targets = targets
         self.seed = seed
         self.costly = {code.name: emulated[code.name] for code in codes if code.cost}
         self.lifts = {name: node.lift for name, node in self.costly.items() if node.lift}
         self.costly = {name: node.reading(self.lifts) for name, node in self.costly.items()}
         self.survey = inputs.draw(N_SURVEY, np.random.default_rng(seed))
-        values = by_name(inputs.labels, self.survey)
+        values = by_name(self.names, self.survey)
         self.nodes: dict[str, Node] = {}
         self.width = 0  # about how many numbers a walk holds at one point
         for code in codes:
@@ -88,7 +90,7 @@ class Fitted(Model):
 
     def walk(self, X: Array, rule: Rule = Emulated.mean) -> Values:
         """The values of the inputs, and the outputs of every node."""
-        values = by_name(self.inputs.labels, X)
+        values = by_name(self.names, X)
         for name, node in self.nodes.items():
             values[name] = rule(node, node.read(values)) if name in self.costly else node.mean(node.read(values))
         return values
@@ -153,14 +155,20 @@ class Fitted(Model):
 
     # Errors
 
+    def _most_error(self, results: Array) -> Array:
+        """A secant across a steep formula could be of any size. Its whole range already says that nothing is known."""
+        middle = np.median(self.surveyed, axis=0)
+        usual = np.median(np.abs(self.surveyed - middle), axis=0)
+        whole = np.ptp(self.surveyed, axis=0)
+        is_steep = np.isin(self.target_of, list(self.formulas)) & (usual > 0) & (whole > STEEP * usual)
+        return np.where(is_steep, whole + np.abs(results - middle), np.inf)
+
     def _errors(self, X: Array, composed: Array, summary: Callable[[Array], Array], belief_of: Beliefs) -> list[Array]:
         """By point and path, (k, n, ...): weights, offsets from the composed means, summarised effects, departures."""
-        # A secant across a steep formula, such as an exponential, could be of any size.
-        most = MOST_ERROR * (np.ptp(self.surveyed, axis=0) + np.abs(composed - self.surveyed[0]))
-        most[:, np.isin(self.target_of, list(self.costly)) | ~varies(self.surveyed)] = np.inf
+        most = self._most_error(composed)
         pieces = []
         for rows in chunks(len(X), self.width * (1 + len(self.owners))):
-            paths = follow(self.nodes, self.owners, by_name(self.inputs.labels, X[rows]), belief_of)
+            paths = follow(self.nodes, self.owners, by_name(self.names, X[rows]), belief_of)
             points = rows.start + paths.points
             limit = most[points]
             offsets = np.clip(self.joined(paths.values) - composed[points], -limit, limit)
@@ -243,11 +251,16 @@ class Fitted(Model):
 
     # What else the answers ask
 
+    @functools.cached_property
+    def atoms(self) -> Atoms:
+        """A formula rests on its values exactly, so a threshold on one moves only by a hair."""
+        return Atoms(self.surveyed, self.surveyed[None])
+
     def event(self, above: Array, below: Array) -> tuple[Array, Array]:
-        above, below = np.array([above, below])
+        low, high = super().event(above, below)
         for emulator, columns in self._own_emulators():
-            above[columns], below[columns] = emulator.event(above[columns], below[columns])
-        return above, below
+            low[columns], high[columns] = emulator.event(above[columns], below[columns])
+        return low, high
 
     def resting(self, values: Array) -> Array:
         values = values.copy()

@@ -101,10 +101,6 @@ class Logbook:
     def count_distinct(self, name: str) -> int:
         return len(set(exact_keys(self.ledgers[name].X))) if self.count(name) else 0
 
-    def room(self, name: str) -> int:
-        """How many more points the code can hold."""
-        return MAX_RUNS - self.count_distinct(name)
-
     def starved(self, costly: Collection[str]) -> dict[str, int]:
         """Those of the costly codes that have too few distinct runs for a fit, with their number.
 

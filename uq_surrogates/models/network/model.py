@@ -146,7 +146,8 @@ class NestedGP(Estimator):
             raise ValueError(f"budget must be a finite cost, zero or more, not {budget!r}")
         question = self._question(threshold, goal)
         costs = self._costs()
-        if costs and budget > sum(cost * self._logbook.room(name) for name, cost in costs.items()):
+        room = sum(cost * (MAX_RUNS - self._logbook.count_distinct(name)) for name, cost in costs.items())
+        if costs and budget > room:
             raise ValueError(f"budget={budget} buys more than the {MAX_RUNS} runs that each code can hold: lower it")
         limit = self._spent() + budget * (1 + COST_ROUNDING)
         with self._logbook.reporting_failures():
@@ -245,13 +246,15 @@ class NestedGP(Estimator):
         """`code` may be a tuple of codes, whose results then stand side by side."""
         several = isinstance(code, tuple | list) and len(code) > 0
         targets = tuple(read_target(self._wiring, name) for name in (code if several else [code]))
+        if len(set(targets)) < len(targets):
+            raise ValueError(f"code is {code!r}: name each code once")
         code = targets if several else targets[0]
         self._refit()
         if code not in self._surfaces:
             codes = [self._codes[name] for name in leading_to(self._wiring, targets)]
             shapes = self._logbook.shapes
             network = Fitted(self._inputs, codes, self._emulated, shapes, targets, self.seed)
-            names = [name + f"[{j[0]}]" if j else name for name in targets for j in np.ndindex(shapes[name])]
+            names = [f"{name}[{j[0]}]" if j else name for name in targets for j in np.ndindex(shapes[name])]
             shape = (network.m,) if several else shapes[code]
             self._surfaces[code] = Surface(network, self._inputs, shape, self.seed, names if several else None, code)
         return self._surfaces[code]
