@@ -90,6 +90,8 @@ MECHANISMS = {
     "audit": Mechanism("TBCF", "models.tensor.validation.Validation.audit", nothing),
     "many points": Mechanism("TBCF", "models.tensor.validation.Validation.add_many", nothing),
     # models/network
+    "network rival": Mechanism("NestedGP", "models.network.emulated.GOOD", np.inf),
+    "paths": Mechanism("NestedGP", "models.network.paths.MAX_PARTS", 1),
     # core
 }
 
@@ -256,13 +258,21 @@ TABLES = {
     "crowd": Problem(hill, 2, 30, design=crowd),
     "inner runs": Problem(ishigami, 3, 100, design=lambda X, rng: 0.1 + 0.8 * X),
 }
+LATCH = Network(  # a jump in the middle
+    {name: stats.uniform() for name in ("load", "gap", "arm")},
+    [
+        nested_gp.Code("travel", lambda load, gap: load**2 + gap / 3 + 2 * (load > 0.3 + gap**2 / 2), ("load", "gap")),
+        nested_gp.Code("moment", lambda travel, arm: np.log1p(travel) * (1 + arm**2), ("travel", "arm")),
+    ],
+)
+ALL_NETWORKS = NETWORKS | {"latch": LATCH}
 FAMILIES: dict[str, dict[str, Any]] = {
     "smooth": SMOOTH,
     "irregular": FEW_RUNS,
     "dense": DENSE,  # irregular too, with hundreds of runs
     "noisy": NOISY,
     "tables": TABLES,
-    "networks": {f"{name}, {n}": (network, n) for name, network in NETWORKS.items() for n in (20, 50)},
+    "networks": {f"{name}, {n}": (network, n) for name, network in ALL_NETWORKS.items() for n in (20, 50)},
 }
 
 

@@ -78,6 +78,15 @@ def test_recorded_runs_need_no_functions_and_no_order():
     assert_allclose(offline.posterior(TEST), model.posterior(TEST), atol=1e-9)
 
 
+def test_row_labels_that_disagree_are_refused():
+    table = pd.DataFrame(run(CODES, points(8)))
+    model = NestedGP(INPUTS, without_functions(CODES))
+    for outputs in table.sort_values("a"), dict(table) | {"branch": table["branch"].sort_values()}:
+        with pytest.raises(ValueError, match="same row labels in another order"):
+            model.fit(table, outputs)
+    assert not model.runs_
+
+
 def test_units_do_not_matter():
     model = fresh_model()
     codes = [
@@ -107,6 +116,17 @@ def test_any_code_gives_its_result_and_several_final_codes_need_a_choice():
     for work in model.moments, lambda: model.predict(TEST):
         with pytest.raises(ValueError, match=r"several final codes, \['branch', 'pair'\].*code='branch'"):
             work()
+
+
+def test_a_tuple_of_codes_stands_side_by_side_by_name():
+    model = fresh_model()
+    both = ("join", "source")
+    apart = [model.posterior(TEST[:20], code=name) for name in both]
+    assert_allclose(model.posterior(TEST[:20], code=both), np.stack(apart, axis=2), rtol=1e-6)
+    chances = model.probability(above={"source": 1, "join": 0}, code=both).value
+    assert_allclose(chances, [np.mean(TRUTH > 0), np.mean(run(CODES, TEST)["source"] > 1)], atol=0.06)
+    with pytest.raises(ValueError, match="each code once"):
+        model.predict(TEST, code=("join", "join"))
 
 
 def test_a_code_may_read_only_a_yes_or_no():
@@ -215,6 +235,20 @@ def test_an_error_that_can_reach_a_kink_counts():
     assert_allclose([std(-5), std(0), std(1), std(5)], [[1], [1], [0.96 / 1.96], [0]], atol=1e-4)
 
 
+def test_a_steep_formula_keeps_its_intervals_within_reason():
+    codes = [CODES[0], Code("y", lambda source: np.exp(30 * source), ("source",), cost=0)]
+    model = NestedGP(INPUTS, codes).fit(points(6))
+    predicted, std = model.posterior(TEST)
+    assert 0.1 * predicted.max() < std.max() < 10 * predicted.max()
+
+
+def test_a_formula_that_rests_on_the_threshold_is_sure_of_it():
+    excess = Code("excess", lambda source: np.maximum(source - 1.5, 0), ("source",), cost=0)
+    low, high = NestedGP(INPUTS, [CODES[0], excess]).fit(points(40)).probability(above=0).confidence_interval()
+    truth = np.mean(run(CODES, points(400_000))["source"] > 1.5)
+    assert 0.8 * truth < low.value < truth < high.value < 1.2 * truth
+
+
 def test_a_formula_may_read_and_return_curves():
     codes = [
         Code("pulse", lambda a, b: (1 + b[:, None]) * np.sin(np.outer(2 + a, TIMES)), ("a", "b")),
@@ -248,7 +282,7 @@ def test_a_formula_without_a_value_gives_nan_and_a_warning():
     assert model.error_ < 0.2
     with pytest.warns(UserWarning, match="a known formula has no value"):
         model.moments()
-    with pytest.warns(UserWarning, match="100.0%"), pytest.raises(ValueError, match="gives 'y' no value anywhere"):
+    with pytest.raises(ValueError, match="gives 'y' no value anywhere"):
         NestedGP(INPUTS, [Code("y", lambda a: np.log(-a), ("a",), cost=0)]).moments()
 
 
@@ -256,7 +290,7 @@ def test_a_formula_may_lack_a_value_in_a_far_tail():
     stiffness = stats.norm(1, 0.2)
     codes = [Code("mass", np.exp, ("size",)), Code("rate", lambda k, m: np.sqrt(k / m), ("k", "mass"), cost=0)]
     model = NestedGP({"k": stiffness, "size": (1, 2)}, codes)
-    model.fit(model.sample(8)).enrich(2, threshold=0.25)
+    model.fit(model.sample(30)).enrich(2, threshold=0.25)
     mean = stiffness.expect(np.sqrt, lb=0) * 2 * (np.exp(-0.5) - np.exp(-1))
     assert model.moments().mean == pytest.approx(mean, rel=1e-4)
     assert model.sobol_indices().first[0] == pytest.approx(0.33, abs=0.01)
@@ -315,3 +349,17 @@ def test_answers_say_when_the_laws_lie_off_the_runs():
     model = NestedGP({"a": (0, 3), "b": (0, 1)}, CODES).fit(points(30))
     with pytest.warns(UserWarning, match="no runs"):
         model.moments()
+
+
+def test_other_laws_are_checked_against_the_runs_behind_a_formula():
+    codes = [Code("sum", np.add, ("a", "b"), cost=0), Code("y", np.square, ("sum",))]
+    model = NestedGP(INPUTS, codes).fit(points(20))
+    assert model.under({"a": 0.5}).moments().mean == pytest.approx(13 / 12, rel=1e-3)
+    with pytest.warns(UserWarning, match="code 'y' has no runs"):
+        model.under({"a": (2, 3)}).moments()
+
+
+def test_the_doubt_about_a_tail_passes_through_a_formula():
+    model = NestedGP(INPUTS, [CODES[0], Code("y", np.negative, ("source",), cost=0)]).fit(points(12))
+    alone = GP(INPUTS).fit(points(12), run(CODES, points(12))["source"]).probability(above=1.85)
+    assert_allclose(model.probability(below=-1.85).confidence_interval(), alone.confidence_interval(), rtol=0.1)

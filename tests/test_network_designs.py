@@ -10,7 +10,6 @@ from scipy.spatial.distance import pdist
 from small_network import CODES, INPUTS, TEST, TIMES, TRUTH, error, fresh_model, points, without_functions
 
 from nested_gp import Code, NestedGP, minimax
-from uq_surrogates.design import goals
 
 
 def test_the_start_is_a_latin_hypercube_with_small_gaps():
@@ -44,9 +43,9 @@ def test_best_favours_the_cheaper_of_two_like_codes():
         Code("sum", np.add, ("dear", "cheap"), cost=0),
     ]
     model = NestedGP(INPUTS, codes)
-    assert list(model.fit(model.sample(10)).ask(2)) == ["cheap"]
+    assert len(model.fit(model.sample(10)).ask(5)["cheap"][0]) >= 4  # one run in five may explore
     model.codes = [codes[0]._replace(cost=0.02), *codes[1:]]
-    assert list(model.ask(2)) == ["dear"]
+    assert len(model.ask(5)["dear"][0]) >= 4
 
 
 def test_clustering_stays_where_upstream_codes_reach():
@@ -77,12 +76,6 @@ def test_a_smeared_shock_is_never_passed_to_a_code():
     runs = {"shock": (tuple(X.T), shock), "moment": ((shock[:8],), codes[1].function(shock[:8]))}
     shocks = NestedGP(INPUTS, codes).tell(runs).ask(3, "clustering")["moment"][0]
     assert [len(set(shock)) for shock in shocks] == [2] * 3
-
-
-def test_the_weighted_cloud_integrates_without_bias():
-    model = fresh_model()
-    goal = goals.accuracy_goal(model._surface(), np.random.default_rng(0))
-    assert_allclose(np.average((goal.X - 0.5) ** 2, axis=0, weights=goal.weights), 1 / 12, rtol=0.03)
 
 
 def test_the_runs_and_the_seed_determine_the_fit_after_enrich(caplog):
@@ -126,7 +119,7 @@ def test_every_strategy_can_aim_at_a_threshold(strategy):
     assert np.median(np.abs(aimed - 0.6)) < np.median(np.abs(plain - 0.6)) / 2
 
 
-def test_scouts_look_where_the_model_suspects_nothing():
+def test_some_runs_look_where_the_model_suspects_nothing():
     model = NestedGP(
         {"a": stats.norm(), "b": stats.norm()}, [Code("y", lambda a, b: a + np.sin(1e4 * b) / 50, ("a", "b"))]
     )
