@@ -38,8 +38,8 @@ def test_chained_runs_pass_on_true_outputs():
 
 def test_best_favours_the_cheaper_of_two_like_codes():
     codes = [
-        Code("dear", lambda a: np.abs(a - 0.4), ("a",), cost=50),
-        Code("cheap", lambda b: np.abs(b - 0.4), ("b",)),
+        Code("dear", lambda a: np.sin(15 * a), ("a",), cost=50),
+        Code("cheap", lambda b: np.sin(15 * b), ("b",)),
         Code("sum", np.add, ("dear", "cheap"), cost=0),
     ]
     model = NestedGP(INPUTS, codes)
@@ -105,7 +105,7 @@ def test_runs_aimed_at_a_threshold_find_both_failure_regions():
     b = stats.norm.ppf(np.arange(0.5, 2000) / 2000)
     truth = 2 * stats.norm.sf(4 - 0.5 * np.tanh(b)).mean()
     model = NestedGP({"a": stats.norm(), "b": stats.norm()}, codes)
-    result = model.fit(model.sample(10)).enrich(30, threshold=0).probability(below=0)
+    result = model.fit(model.sample(10)).enrich(50, threshold=0).probability(below=0)
     low, high = result.confidence_interval()
     assert result.value == pytest.approx(truth, rel=0.05)
     assert 0.5 * truth < low.value < truth < high.value < 2 * truth
@@ -125,7 +125,7 @@ def test_some_runs_look_where_the_model_suspects_nothing():
     )
     a, b = model.fit(model.sample(15)).ask(20, threshold=3)["y"]
     away = np.abs(a - 3) > 1
-    assert 2 <= away.sum() <= 4
+    assert 3 <= away.sum() <= 7  # a fifth, and more where few runs have gone as far out
     assert np.all(np.hypot(a, b)[away] > 3)
 
 

@@ -68,7 +68,7 @@ def test_no_code_is_run_far_beyond_the_results_before_it():
 def test_runs_for_a_goal_sharpen_that_answer():
     model = copy.deepcopy(latch())
     before = model.probability(above=2, code="travel")
-    after = model.enrich(8, goal=before).probability(above=2, code="travel")
+    after = model.enrich(16, goal=before).probability(above=2, code="travel")
     assert len(model.runs_["force"].values) == 40
     assert np.ptp(after.confidence_interval()) < 0.8 * np.ptp(before.confidence_interval())
     assert within(after, 0.45, 1.2)

@@ -184,13 +184,14 @@ class Emulator(Model):
         return repr(self.regression)
 
 
-def fit_emulator(fit: Fitter, table: Table, inputs: Inputs, least_kept: int = 0) -> Emulator:
+def fit_emulator(fit: Fitter, table: Table, inputs: Inputs, least_kept: int = 0, try_logs: bool = True) -> Emulator:
     """Leave out the outliers, and fit the other runs in the scale that suits them.
 
     A suspect comes back if that fit explains it after all, as it does the largest runs of an output over decades.
     """
+    fit = functools.partial(in_best_scale, fit) if try_logs else fit
     outliers = find_outliers(table.X, table.Y, least_kept)
-    regression = in_best_scale(fit, table.take(~outliers))
+    regression = fit(table.take(~outliers))
     if outliers.any():
         X = table.X[outliers]
         belief = regression.belief(X)
@@ -199,5 +200,5 @@ def fit_emulator(fit: Fitter, table: Table, inputs: Inputs, least_kept: int = 0)
         explained = (np.abs(table.Y[outliers] - belief.mean) <= reach).all(axis=1)
         if explained.any():
             outliers[outliers] = ~explained
-            regression = in_best_scale(fit, table.take(~outliers))
+            regression = fit(table.take(~outliers))
     return Emulator(regression, table, ~outliers, inputs)

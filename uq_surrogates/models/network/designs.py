@@ -58,7 +58,7 @@ class Plan:
             raise ValueError(f'strategy must be "best", "chained" or "clustering", not {strategy!r}')
         self.network = network
         self.strategy = strategy
-        self.growth = GROWTH if question.aim is accuracy_goal and not network.has_borders else AIMED_GROWTH
+        self.is_aimed = question.aim is not accuracy_goal or network.has_borders
 
         model: Any = surface.model
         goal = question.goal(surface, rng)
@@ -78,7 +78,8 @@ class Plan:
         costs = {name: costs[name] for name, count in counts.items() if count < MAX_RUNS}
         if self.strategy != "best" and sum(costs.values()) > budget:
             return
-        most = {name: min(self.growth * count, MAX_RUNS - count) for name, count in counts.items()}
+        growth = AIMED_GROWTH if self.is_aimed else GROWTH
+        most = {name: min(growth * count, MAX_RUNS - count) for name, count in counts.items()}
         planned = Counter[str]()
         for pick in self.picks({name: cost for name, cost in costs.items() if cost <= budget}, spent):
             budget -= sum(costs[name] for name in pick)
@@ -95,7 +96,8 @@ class Plan:
         if self.strategy != "clustering":
             return picks(sites, costs, spent, self.cloud.explore, self.strategy == "chained") if sites else iter([])
         for site in sites.values():
-            site.candidates.gaps = site.gaps * (np.arange(len(site.gaps)) >= N_EXPLORING)
+            site.candidates.gaps = site.gaps
+            site.candidates.gaps[:N_EXPLORING] *= not self.is_aimed  # or it would take nothing but those
         return clustering({name: site.candidates for name, site in sites.items()})
 
     def arguments(self, batch: list[Pick]) -> dict[str, Array]:
@@ -118,4 +120,5 @@ class Plan:
         costs = errors / errors.sum(axis=1, keepdims=True) * np.reshape(self.shares.get(name, 0), (-1, 1))
         points = emulator.locate(X)
         avoid = node.failures.data if node.failures else points[:0]
-        return Site(emulator, X, costs, points, node.located_runs.data, avoid, points[:0], self.cloud.reach)
+        reach = self.cloud.reach if self.is_aimed else np.inf  # else the kernels hold as they are, as in the slides
+        return Site(emulator, X, costs, points, node.located_runs.data, avoid, points[:0], reach)

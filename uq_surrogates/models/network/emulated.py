@@ -100,7 +100,9 @@ class Emulated(Node):
 
         self.emulator: Emulator
         if len(table.X) >= MIN_POINTS and varies(table.X).any():
-            self.emulator = fit_emulator(fit, table, inputs)
+            # Where a curve is about to cross zero its sizes lie far apart too, but a logarithm only costs time there.
+            crosses_zero = self.m > MAX_VECTOR and table.Y.min() < 0 < table.Y.max()
+            self.emulator = fit_emulator(fit, table, inputs, try_logs=not crosses_zero)
         else:
             self.emulator = Emulator(Nearest(table, units), table, np.ones(len(table.X), bool), inputs)
         self.n_noises = self.emulator.n_noises
