@@ -1,6 +1,7 @@
 """calibrate against posteriors that are known, on simulators that serve as their own model and on fitted ones."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from uq_surrogates.core.estimator import Estimator
 from uq_surrogates.core.inputs import read_inputs
 from uq_surrogates.core.model import Belief, Model
 from uq_surrogates.core.surface import Surface
+from uq_surrogates.models.choice import crowded, piecewise_weights
 
 TIMES = np.linspace(0, 1, 20)
 LINE = {"level": stats.norm(0, 10), "slope": stats.norm(0, 10)}
@@ -198,6 +200,25 @@ def test_few_runs_give_wide_intervals_that_hold(quick):
     results = [model.calibrate(y + noise_of(0.02), 0.02) for y in decay(truths)]
     assert all(map(holds, results, truths))
     assert np.median([result.samples.std(axis=0) for result in results], axis=0)[0] < 10  # the prior's is 17
+
+
+def test_aimed_runs_refute_the_noise_that_sparse_ones_suggest():
+    x = np.r_[np.linspace(0, 1, 16), np.linspace(0.5, 0.51, 10)]
+    model = GP([(0, 1)]).fit(x, x + 0.05 * np.sin(300 * x**2))
+    mean, std = model.posterior([0.505])
+    assert mean == pytest.approx(0.505 + 0.05 * np.sin(300 * 0.505**2), abs=1e-4)
+    assert std < 1e-3
+
+
+def test_aimed_runs_count_most_in_the_choice_of_a_regression():
+    plain = sample(24, [(0, 1)] * 2, seed=0)
+    crowd = crowded(np.vstack([plain, 0.5 + plain[:16] / 20]))
+    assert crowd[24:].all()
+    assert not crowded(np.random.default_rng(0).random((200, 1))).any()
+    smooth = SimpleNamespace(left_out=np.where(crowd, 1e-3, 1)[:, None])
+    piecewise = SimpleNamespace(left_out=np.where(crowd, 1e-2, 0.3)[:, None], strays=crowd & False, has_borders=False)
+    assert piecewise_weights(smooth, piecewise, crowd) == 0
+    assert piecewise_weights(smooth, piecewise, crowd & False) == 1
 
 
 def test_a_network_runs_only_the_code_that_was_measured(quick):

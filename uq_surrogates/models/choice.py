@@ -67,9 +67,10 @@ class Blend(Regression):
 
 
 def crowded(U: Array) -> Mask:
-    """Which of some runs, in the unit cube, lie in a crowd."""
-    gaps = KDTree(U).query(U, [min(U.shape[1] + 2, len(U))])[0][:, 0]
-    return CROWDED * gaps < np.quantile(gaps, 0.9)
+    """Which runs, in the unit cube, lie in a crowd. Under a third of them may do so by chance, and count as none."""
+    gaps = KDTree(U).query(U, [min(max(U.shape[1] + 2, 6), len(U))])[0][:, 0]
+    crowd = CROWDED * gaps < np.quantile(gaps, 0.9)
+    return crowd & (3 * crowd.sum() > len(U))
 
 
 def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) -> Array:
@@ -77,13 +78,13 @@ def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) ->
 
     Both the squares and the sizes of the misses count, since a few runs at a jump would decide the squares. Across a
     jump a mean would blend the two sides, so there is none. A crowd of runs shows where accuracy is wanted, so its
-    misses count as much as all, however small they are.
+    misses count twice, however small they are.
     """
     misses = np.abs([smooth.left_out, piecewise.left_out])[:, ~piecewise.strays]
     misses = misses / (misses.max(axis=(0, 1)) + TINY) + RESOLVED
     errors = np.sqrt(np.sqrt(np.mean(misses**2, axis=1)) * misses.mean(axis=1))
     if (crowd := crowd[~piecewise.strays]).any():
-        errors *= np.median(misses[:, crowd], axis=1)
+        errors *= np.median(misses[:, crowd], axis=1) ** 2
     gains = misses[0] ** 2 - misses[1] ** 2
     by_chance = np.abs(gains.mean(axis=0)) < SIGNIFICANT * gains.std(axis=0) / np.sqrt(len(gains))
     level = by_chance & (errors.max(axis=0) < LEVEL * errors.min(axis=0)) & (not piecewise.has_borders)
