@@ -239,7 +239,7 @@ NOISY = {
     "pass or fail": Problem(lambda x: 0.05 + 0.5 * x[:, 0] ** 2, 2, 300, lambda y, rng: rng.binomial(1, y)),
     "counts": Problem(lambda x: 0.2 + 2 * x[:, 0] * x[:, 1], 3, 200, lambda y, rng: rng.poisson(y)),
     "step and coin": Problem(
-        lambda x: 3 * (bent(x) > 0), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3
+        lambda x: 3 * (x[:, 0] + x[:, 1] / 3 > 0.7), 2, 200, lambda y, rng: y + rng.binomial(1, 0.3, len(y)) - 0.3
     ),
     "skewed": Problem(lambda x: 1 + 3 * x[:, 0] + x[:, 1], 2, 200, lambda y, rng: rng.exponential(y)),
 }
