@@ -67,7 +67,7 @@ MECHANISMS = {
     "bending borders": Mechanism("MEACD dense", "models.piecewise.borders.FACE_DEGREE", 2),
     "cornered borders": Mechanism("MEACD dense", "models.piecewise.borders.cornered_borders", nothing),
     "runs that suit both": Mechanism("MEACD noisy", "models.piecewise.gate.BEARABLE", -np.inf),
-    "sorted noise": Mechanism("MEACD noisy", "models.piecewise.fit.PARTED", 0),
+    "sorted noise": Mechanism("MEACD noisy", "models.piecewise.fit.PARTED", -1),
     "own partitions": Mechanism("MEACD irregular", "models.piecewise.robust.OWN_GAIN", 0),
     # models/kriging
     "short lengths": Mechanism("GP", "models.kriging.search.POOR_FIT", np.inf),
