@@ -83,8 +83,8 @@ def in_best_scale(fit: Fitter, table: Table) -> Regression:
     """Each output as it is or through its logarithm, whichever predicts the left-out runs better."""
     plain = fit(table)
     smallest = np.argsort(np.abs(table.Y), axis=0)[: 1 + len(table.Y) // 10]
-    relative = np.take_along_axis(np.abs(plain.left_out) / (np.abs(table.Y) + TINY), smallest, 0)
-    columns = over_decades(table.runs) & (np.median(relative, axis=0) > SMALL_ERROR)
+    missed = np.take_along_axis(np.abs(plain.left_out) > SMALL_ERROR * np.abs(table.Y), smallest, 0)
+    columns = over_decades(table.runs) & (missed.mean(axis=0) >= 1 / 2)
     if not columns.any():
         return plain
     logarithmic = Logarithmic(fit, table, columns)

@@ -30,7 +30,8 @@ INFORMATIVE = 0.7  # crowded runs whose misses are this large beside the others'
 
 # Hyperparameters that have seen every run make leave-one-out errors too small, the more so the more they have learnt.
 OPTIMISM = 1.5  # the log of that factor per unit of complexity per run, as measured on test functions
-DOUBT = 0.4  # and this much more for the error bars, since the factor itself is uncertain
+NOISE_RELIEF = 2 / 3  # of that log, for errors that are all noise: each hyperparameter then fits only one run's
+DOUBT = 0.4  # is added to OPTIMISM for the error bars, since the factor itself is uncertain
 MAX_COMPLEXITY = 1.1  # per run; more comes from finding an exact formula
 MATCHED = 0.975  # the quantile at which Student's law is matched
 N_NEARBY = 2  # neighbours of a run, as far as which misses count as nearby
@@ -127,7 +128,8 @@ class Fit:
         # The few largest errors decide the scale, so the interval is Student's, with about √n degrees of freedom.
         self.margin = np.exp(DOUBT * complexity) * special.stdtrit(1 + np.sqrt(n), MATCHED) / special.ndtri(MATCHED)
         given_order = np.argsort(order)
-        self.left_out = optimism * self.process.left_out[given_order]
+        noise_share = np.mean(self.process.factor.noise / sample.counts / self.process.spread[:, 0] ** 2)
+        self.left_out = optimism ** (1 - NOISE_RELIEF * noise_share) * self.process.left_out[given_order]
         self.misses = misses[given_order]
 
         # For local_variance: each run's squared miss beside the mean, and the variogram at which "nearby" ends.
