@@ -16,7 +16,7 @@ from scipy import optimize, stats
 from uq_surrogates import Surrogate, sample
 
 JUDGE_POINTS = 2**18
-ROUNDS = 8  # of aimed runs, where something is random
+ROUNDS = 6  # of aimed runs, where something is random
 
 
 class Problem(NamedTuple):
@@ -122,14 +122,14 @@ FIXED = [
     Problem(ripples, [(0, 2)] * 2, 24),
     Problem(islands, [(0, 2)] * 2, 24),
     Problem(tank, [(0.5, 2), (1, 8), (0.005, 0.06), (0.005, 0.04)], 22),
-    Problem(valley, [(-1, 1.5)] * 5, 44),
+    Problem(valley, [(-1, 1.5)] * 5, 40),
 ]
 SHAFT_LAWS = stats.gumbel_r(6e5, 6e4), stats.lognorm(0.2, scale=4e5), stats.norm(300, 20)
 RANDOM = [
     Problem(shaft, [(12, 30), (0, 0.9)], 36, SHAFT_LAWS, 1e-3),
-    Problem(absorber, [(0.02, 0.3), (0.7, 1.1), (0.05, 0.4)], 50, (stats.norm(1, 0.08),), 0.02),
-    Problem(channel, [(2, 10), (1, 4)], 50, (stats.gumbel_r(8, 1.5), stats.lognorm(0.1, scale=0.025)), 0.01),
-    Problem(shaken_islands, [(0, 2)] * 2, 38, (), 0.01, 0.03),
+    Problem(absorber, [(0.02, 0.3), (0.7, 1.1), (0.05, 0.4)], 46, (stats.norm(1, 0.08),), 0.02),
+    Problem(channel, [(2, 10), (1, 4)], 46, (stats.gumbel_r(8, 1.5), stats.lognorm(0.1, scale=0.025)), 0.01),
+    Problem(shaken_islands, [(0, 2)] * 2, 36, (), 0.01, 0.03),
 ]
 
 

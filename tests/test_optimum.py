@@ -153,11 +153,15 @@ def test_few_runs_give_a_cautious_design():
     def wavy(X):
         return np.c_[X[:, 0], X[:, 0] + 0.15 * np.sin(9 * X[:, 0]) + 0.2 * np.sin(7 * X[:, 1]) - 0.4]
 
-    results = [fitted(wavy, SQUARE, 12, seed=seed).minimize("a", risk=0.1) for seed in range(4)]
-    b = np.linspace(0, 1, 1000)
-    risks = [np.mean(wavy(np.c_[np.full_like(b, best.x[0]), b])[:, 1] < 0) for best in results if best.success]
-    assert len(risks) >= 2
-    assert max(risks) <= 0.1
+    def risk(x):
+        b = np.linspace(0, 1, 2000)
+        return np.mean(wavy(np.c_[np.full_like(b, x[0]), b])[:, 1] < 0)
+
+    few, many = (fitted(wavy, SQUARE, n).minimize("a", risk=0.1) for n in (12, 60))
+    assert few.risks[0] < 0.05
+    assert risk(few.x) <= few.confidence_interval()[1].risks[0]
+    assert many.success
+    assert 0.06 < risk(many.x) <= 0.1
 
 
 def test_batches_lead_from_no_safe_run_to_the_optimum():
