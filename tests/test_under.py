@@ -79,7 +79,7 @@ def test_a_view_follows_a_refit_and_its_goal_serves_the_model():
     with pytest.warns(UserWarning, match="no runs"):
         goal = pickle.loads(pickle.dumps(model.under({0: (0.8, 3)}).moments()))
     new = np.vstack([corner.suggest(4), model.suggest(4, goal=goal)])
-    assert 0.8 <= new[:, 0].min() and new[:, 0].max() <= 1
+    assert new[:, 0].min() >= 0.8 and new[:, 0].max() <= 1
     model.fit(x, x[:, 1])
     assert corner.predict([[0.9, 0.25]]) == pytest.approx(0.25, abs=1e-3)
 

@@ -200,8 +200,3 @@ class Regression(Model):
     def unwrapped(self) -> Any:
         """The regression inside any transform."""
         return self
-
-    @property
-    def strays(self) -> Mask:
-        """The runs that it takes for outliers, (N,)."""
-        return np.zeros(len(self.left_out), bool)

@@ -44,10 +44,6 @@ class Logarithmic(Regression):
     def unwrapped(self) -> Regression:
         return self.inner
 
-    @property
-    def strays(self) -> Mask:
-        return self.inner.strays
-
     def _physical(self, X: Array, logs: Array, mean: Array | None = None) -> Array:
         """The mean of a new run whose logarithm has the mean `logs`, (..., n, m)."""
         noise = np.minimum(self.inner.noise(X, logs if mean is None else mean), MOST_LOG_ERROR)

@@ -37,10 +37,6 @@ class Blend(Regression):
     def _mixed(self, first: Array, second: Array) -> Array:
         return (1 - self.weights) * first + self.weights * second
 
-    @property
-    def strays(self) -> Mask:
-        return self.second.strays
-
     def mean(self, X: Array) -> Array:
         return self._mixed(self.first.mean(X), self.second.mean(X))
 
@@ -80,10 +76,10 @@ def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) ->
     jump a mean would blend the two sides, so there is none. A crowd of runs shows where accuracy is wanted, so its
     misses count twice, however small they are.
     """
-    misses = np.abs([smooth.left_out, piecewise.left_out])[:, ~piecewise.strays]
+    misses = np.abs([smooth.left_out, piecewise.left_out])
     misses = misses / (misses.max(axis=(0, 1)) + TINY) + RESOLVED
     errors = np.sqrt(np.sqrt(np.mean(misses**2, axis=1)) * misses.mean(axis=1))
-    if (crowd := crowd[~piecewise.strays]).any():
+    if crowd.any():
         errors *= np.median(misses[:, crowd], axis=1) ** 2
     gains = misses[0] ** 2 - misses[1] ** 2
     by_chance = np.abs(gains.mean(axis=0)) < SIGNIFICANT * gains.std(axis=0) / np.sqrt(len(gains))

@@ -19,7 +19,8 @@ from uq_surrogates.models.grids import find_grids
 from uq_surrogates.models.noise import Noise
 from uq_surrogates.models.outliers import find_outliers
 
-EXPLAINED = 4  # standard deviations, within which a suspected outlier is none
+EXPLAINED = 4  # standard deviations, within which a suspected outlier is none, or
+LONG_TAIL = 2.5  # times as many of the noise's, whose law may have a long tail,
 FORESEEN = 0.1  # and the share of its predicted distance from the median by which it may be missed besides
 MAX_ERRORS = 32  # independent errors among the outputs
 NOISE_DRAWS = 15  # for each run, that show where noise puts an atom
@@ -36,14 +37,12 @@ class Emulator(Model):
     def __init__(self, regression: Regression, table: Table, kept: Mask, inputs: Inputs) -> None:
         self.regression = regression
         self.table = table
-        self.kept = kept
         self.inputs = inputs
         self.m = regression.m
         self.margin = regression.margin
         self.has_borders = regression.has_borders
         self.n_errors = len(table.X)
         self.outliers = ~kept
-        self.outliers[kept] = regression.strays
         self.left_out = np.empty_like(table.Y)
         self.left_out[kept] = regression.left_out
         if not kept.all():
@@ -195,7 +194,7 @@ def fit_emulator(fit: Fitter, table: Table, inputs: Inputs, least_kept: int = 0,
     if outliers.any():
         X = table.X[outliers]
         belief = regression.belief(X)
-        reach = EXPLAINED * np.hypot(belief.rms(), regression.noise(X, belief.mean))
+        reach = EXPLAINED * np.hypot(belief.rms(), LONG_TAIL * regression.noise(X, belief.mean))
         reach += FORESEEN * np.abs(belief.mean - np.median(table.Y, axis=0)) + FLAT * np.abs(belief.mean)
         explained = (np.abs(table.Y[outliers] - belief.mean) <= reach).all(axis=1)
         if explained.any():

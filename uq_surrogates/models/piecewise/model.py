@@ -127,12 +127,12 @@ class MEACD(Regressor):
     @property
     def labels_(self) -> Indices:
         labels = by_chunks(self._model.element, self._emulator.table.X)
-        labels[self._emulator.kept] = self._model.labels
+        labels[~self._emulator.outliers] = self._model.labels
         return labels[self._points]
 
     @property
     def strays_(self) -> Indices:
-        strays = ~self._emulator.kept
+        strays = self._emulator.outliers.copy()
         strays[~strays] = self._model.unfitted
         return np.flatnonzero(strays[self._points])
 
