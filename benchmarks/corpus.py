@@ -92,7 +92,11 @@ MECHANISMS = {
     # models/network
     "network rival": Mechanism("NestedGP", "models.network.emulated.GOOD", np.inf),
     "paths": Mechanism("NestedGP", "models.network.paths.MAX_PARTS", 1),
-    # core
+    # for every regression
+    "outliers": Mechanism("GP tables", "models.emulator.find_outliers", lambda X, *_: np.zeros(len(X), bool)),
+    "logarithm": Mechanism("MEACD GP smooth", "core.transforms.DECADES", np.inf),
+    "grids": Mechanism("GP tables", "models.emulator.find_grids", nothing),
+    "mean of level models": Mechanism("Surrogate noisy", "models.choice.LEVEL", 0),
 }
 
 

@@ -150,6 +150,13 @@ def test_a_random_pass_or_fail(Model):
     assert model.probability(above=0).value == pytest.approx(y.mean(), abs=0.02)
 
 
+@both
+def test_the_long_tail_of_the_noise_holds_no_outliers(Model):
+    X = sample(200, SQUARE, seed=0)
+    y = X[:, 0] - 1 + stats.lognorm(1).ppf((np.random.default_rng(0).permutation(200) + 0.5) / 200)
+    assert len(Model(SQUARE).fit(X, y).outliers_) == 0
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_count_may_pass_the_greatest_that_was_seen(seed):
     X = sample(100, SQUARE, seed=seed)

@@ -85,6 +85,7 @@ def in_best_scale(fit: Fitter, table: Table) -> Regression:
         return plain
     logarithmic = Logarithmic(fit, table, columns)
     gains = np.abs(logarithmic.left_out).mean(axis=0) < np.abs(plain.left_out).mean(axis=0)
+    gains &= np.sqrt(np.mean(np.where(columns, logarithmic.inner.left_out, 0) ** 2, axis=0)) < MOST_LOG_ERROR
     if not (columns & gains).any():
         return plain
     return logarithmic if gains[columns].all() else Logarithmic(fit, table, columns & gains)

@@ -54,7 +54,7 @@ class Site(VarianceReduction):
 
     `X`, (n, f), is what its model sees at the cloud's points, and `costs`, (n, m), what the error of each output
     costs there. `points` are the same points where distances are measured, and so are its `runs`, the points to
-    `avoid`, and those `pending`, which have been picked already. `reach` is the goal's; without a kernel it is 1 at most.
+    `avoid`, and those `pending`, which have been picked already. `reach` is the goal's.
     """
 
     def __init__(
@@ -131,7 +131,16 @@ def suggest(surface: Surface, question: Question, runs: Array, avoid: Array, n: 
     chosen = np.empty((0, surface.d))
     while len(chosen) < n:
         cloud = thin(question.goal(surface, rng), surface, rng)
-        site = Site(surface.model, cloud.X, cloud.costs, *map(locate, (cloud.X, runs, avoid, chosen)), cloud.reach)
+        site = Site(
+            surface.model,
+            cloud.X,
+            cloud.costs,
+            locate(cloud.X),
+            locate(runs),
+            locate(avoid),
+            locate(chosen),
+            cloud.reach,
+        )
         batch = picks({"": site}, {"": 1}, len(runs) + len(avoid) + len(chosen), cloud.explore)
         rows = [pick[""] for pick in islice(batch, min(n - len(chosen), BATCH))]
         if not rows:

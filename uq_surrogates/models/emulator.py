@@ -111,8 +111,9 @@ class Emulator(Model):
         to_run = self._trees[0].query(points)[0]
         to_outlier, nearest = self._trees[1].query(points)
         log_odds = 2 * varies(self.table.X).sum() * np.log((to_run + TINY) / (to_outlier + TINY))
-        miss = self.left_out[self.outliers][nearest]
-        return belief.mixed_with(Belief.normal(belief.mean + miss, np.abs(miss) / 2), special.expit(log_odds)[:, None])
+        misses = self.left_out[self.outliers]
+        like_it = Belief.normal(belief.mean + misses[nearest], np.hypot(misses[nearest] / 2, misses.std(axis=0)))
+        return belief.mixed_with(like_it, special.expit(log_odds)[:, None])
 
     @functools.cached_property
     def _trees(self) -> list[KDTree]:
