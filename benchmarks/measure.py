@@ -18,6 +18,8 @@ Row = dict[str, Any]
 
 QUICK = "--quick" in sys.argv
 SEEDS = range(1 if QUICK else 3)
+# On one thread, CPU time is the time on a quiet machine's clock. Only the calls are timed with default threads.
+CLOCK = time.perf_counter if "calls" in Path(sys.argv[0]).name else time.process_time
 MANY = 100_000  # the points of a large prediction
 
 
@@ -50,9 +52,9 @@ def measure(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Cost:
     ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier work freed would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = resident_megabytes("VmRSS")
-    start = time.perf_counter()
+    start = CLOCK()
     result = work(*args, **kwargs)
-    seconds = time.perf_counter() - start
+    seconds = CLOCK() - start
     return Cost(result, seconds, max(resident_megabytes("VmHWM") - before, 0))
 
 
