@@ -87,8 +87,13 @@ def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) ->
     return np.where(level, 0.5, errors[1] < errors[0])
 
 
-def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None = None) -> Regression:
-    """Kriging, unless it is given, and the piecewise polynomial, as far as each takes the table. The better is kept."""
+def fit_either(
+    table: Table, inputs: Inputs, seed: int, smooth: Kriging | None = None, keep_sharp: bool = False
+) -> Regression:
+    """Kriging, unless it is given, and the piecewise polynomial, as far as each takes the table. The better is kept.
+
+    To `keep_sharp` a jump, all runs count as a crowd does: a blend has less squared error, but is never true.
+    """
     n, d = table.X.shape
     if n > MAX_RUNS:
         return fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
@@ -96,7 +101,8 @@ def fit_either(table: Table, inputs: Inputs, seed: int, smooth: Kriging | None =
     if d > MEACD.MAX_INPUTS or (np.abs(smooth.left_out) <= RESOLVED * np.ptp(table.Y, axis=0)).all():
         return smooth
     piecewise = fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
-    weights = piecewise_weights(smooth, piecewise, crowded(inputs.cdf(table.X)))
+    crowd = crowded(inputs.cdf(table.X)) | (keep_sharp and piecewise.has_borders)
+    weights = piecewise_weights(smooth, piecewise, crowd)
     if not weights.any():
         return smooth
     return piecewise if weights.min() == 1 else Blend(smooth, piecewise, weights)

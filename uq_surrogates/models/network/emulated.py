@@ -24,6 +24,7 @@ BLURRED = 0.02  # a prediction that is unsure by this share of the results' rang
 BEYOND = 0.5  # and so may one that lies this share of the range beyond them
 GOOD = 1e-3  # of a result's standard deviation: a Gaussian process with less left-out error needs no rival,
 FAIR = 0.05  # nor, in a quick refit, one with less than this, unless a border is known
+CLEAR_GAIN = 1.5  # times less error, for which a rival with no border is taken, as it is on a steep front
 FAINT = 0.02  # of a result's standard deviation: noise that is small enough to linearise
 
 
@@ -95,8 +96,9 @@ class Emulated(Node):
             self.krigings.append(smooth)
             if relative_error(smooth, table.Y).max() <= enough:
                 return smooth
-            either = fit_either(table, inputs, seed, smooth)
-            return either if either.has_borders else smooth
+            either = fit_either(table, inputs, seed, smooth, keep_sharp=True)
+            wins = CLEAR_GAIN * relative_error(either, table.Y).sum() < relative_error(smooth, table.Y).sum()
+            return either if either.has_borders or wins else smooth
 
         self.emulator: Emulator
         if len(table.X) >= MIN_POINTS and varies(table.X).any():
