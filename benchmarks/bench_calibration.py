@@ -155,7 +155,8 @@ def coverage(problem: Problem, runs_per_input: int, is_noise_given: bool, bias: 
     X = sample(runs_per_input * len(problem.box), problem.box, seed=0)
     model = Surrogate(problem.box).fit(X, problem.simulator(X))
     held, widths, wrong = [], [], []
-    for truth in rng.uniform(*np.transpose(problem.box), (N_DRAWS, len(problem.box))):
+    lows, highs = np.transpose(problem.box)
+    for truth in rng.uniform(lows, highs, (N_DRAWS, len(problem.box))):
         measured = problem.measured(truth, rng)
         wave = np.sin(np.linspace(0, rng.uniform(5, 15), len(measured)) + rng.uniform(0, 2 * np.pi))
         result = model.calibrate(measured + bias * problem.noise * wave, problem.noise if is_noise_given else None)
