@@ -47,6 +47,7 @@ class SobolResult(Result, SobolIndices):
             reach = np.abs([value[row] - low[row], high[row] - value[row]])
             axes.barh(places + offset, value[row], 0.4, xerr=reach, capsize=2, label=label)
         axes.set(yticks=places, yticklabels=names, xlabel="share of the variance", xlim=(0, None))
+        axes.set_title(outputs[shown.index(True)] if sum(shown) == 1 else f"mean over {len(outputs)} outputs")
         axes.legend(loc="lower right")
         return axes
 

@@ -11,7 +11,7 @@ from scipy import special
 from uq_surrogates.design.goals import Question
 
 ROWS_SHOWN = 24  # of one estimate: of more, the first and the last half
-DIGITS = (3, 10)  # the least and the most that are printed
+DIGITS = (2, 9)  # the least and the most in which two ends are compared
 
 
 class Result:
@@ -55,8 +55,8 @@ class Result:
 
 
 def in_digits(value: float, low: float, high: float) -> tuple[str, str, str]:
-    """The three numbers, with as many digits as it takes to tell the ends apart."""
-    digits = next((n for n in range(*DIGITS) if f"{low:.{n}g}" != f"{high:.{n}g}"), DIGITS[0])
+    """The three numbers, with one digit more than it takes to tell the ends apart."""
+    digits = next((n + 1 for n in range(*DIGITS) if f"{low:.{n}g}" != f"{high:.{n}g}"), 2 * DIGITS[0])
     whole = int(np.log10(np.clip(abs(value), 1, 1e5))) + 1  # so that thousands need no exponent
     first, second, third = (f"{number:.{max(digits, whole)}g}" for number in (value, low, high))
     return first, second, third

@@ -169,4 +169,4 @@ class View(Estimator):
         return self
 
     def __repr__(self) -> str:
-        return f"{self._estimator!r} under other laws"
+        return repr(self._estimator).removesuffix(" under other laws") + " under other laws"

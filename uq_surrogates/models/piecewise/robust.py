@@ -9,10 +9,9 @@ from meacd import Array, Indices
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.model import Belief, Regression
 from uq_surrogates.core.repeats import Table
-from uq_surrogates.core.tables import varies
 from uq_surrogates.models.piecewise.fit import Fit, best_fit
 from uq_surrogates.models.piecewise.gate import fit_gate
-from uq_surrogates.models.piecewise.outputs import FEW, group_outputs, leading_components
+from uq_surrogates.models.piecewise.outputs import FEW, group_outputs, leading_components, standardise
 from uq_surrogates.models.piecewise.partition import Partition
 from uq_surrogates.models.piecewise.search import Settings, find_elements, observe
 from uq_surrogates.models.piecewise.units import Units, robust_units
@@ -129,14 +128,13 @@ class Piecewise(Regression):
 
 
 def fit_robust(table: Table, inputs: Inputs, settings: Settings, classifier: Any = None) -> Piecewise:
-    """The model in the units that suit it best."""
-    trials = []
-    for units in robust_units(table.X, None if inputs.assumed else inputs):
-        fit = Piecewise(table, units, settings)
-        trials.append((np.mean((fit.left_out / np.where(varies(table.Y), table.Y.std(0), np.inf)) ** 2), fit))
-        if trials[-1][0] <= settings.tol:
-            break
-    fit = min(trials, key=lambda trial: trial[0])[1]
+    """The model in the units in which one polynomial does best."""
+    choices = list(robust_units(table.X, None if inputs.assumed else inputs))
+    if len(choices) > 1:
+        f = leading_components(standardise(table.Y)[0], FEW)
+        errors = [observe(units(table.X), f, settings).error.mean() for units in choices]
+        choices = choices[int(errors[1] + settings.tol < errors[0]) :]
+    fit = Piecewise(table, choices[0], settings)
     if classifier is not None and len(fit.shared.models) > 1:
         fit.use_classifier(classifier, table.X)
     return fit
