@@ -267,3 +267,15 @@ ONES = np.ones((3, 2))
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         two_outputs().calibrate(*arguments)
+
+
+def test_measurements_in_other_units_are_a_model_error_even_where_the_surrogate_is_unsure_somewhere():
+    def both(X):
+        return np.c_[X[:, 0] * X[:, 1], 300 + X[:, 0] * X[:, 1]]
+
+    model = Known(both, [(0, 1), (1, 2)], doubt=lambda X: 1e-4 + 50.0 * (X[:, :1] > 0.95))
+    at = np.linspace(1, 2, 5)
+    result = model.calibrate(both(np.c_[np.full(5, 0.4), at]) - [0, 273], noise=0.01, at={1: at})
+    low, high = result.confidence_interval()
+    assert result.model_error[1] == pytest.approx(273, rel=0.01)
+    assert low.value[0] < 0.4 < high.value[0]

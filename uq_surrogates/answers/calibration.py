@@ -100,6 +100,9 @@ def draw(likelihood: Likelihood, power: float, n: int, rng: np.random.Generator)
 
 def posterior(likelihood: Likelihood, power: float, n: int, rng: np.random.Generator) -> Array:
     """Scores from the posterior, after giving the likelihood the model errors that the best fit calls for."""
+    if likelihood.out_of_reach:  # the best fit would only be where the surrogate knows least
+        likelihood.wrong = list(range(len(likelihood.members)))
+        return draw(likelihood, power, n, rng)
     Z = draw(likelihood, power, n, rng)
     best = Z[likelihood(Z[:n]).argmax()]
     needed = np.log(EVIDENCE) / likelihood.fraction(Z[:n])

@@ -28,6 +28,7 @@ LEAST_SHARE = 1e-12  # of a variance, that rounding leaves
 NO_FIT = 1e30  # a misfit that stands for a prediction that is not finite
 INDEPENDENT = 5  # about how many measurements the surrogate's errors count for, at most
 EVIDENCE_POINTS = 1024
+OUT_OF_REACH = 10  # times an output's spread under the priors: a measurement further off shows a model error at once
 
 
 class Term(NamedTuple):
@@ -95,7 +96,10 @@ class Likelihood:
 
         X = self.points(special.ndtri(quasi_uniform(PRIOR_POINTS, surface.d, rng)))
         self.units = 1.0 if data.noise is None else data.noise
-        misfits = self.predict(X)[0] ** 2 @ self.members.T / self.members.sum(axis=1)
+        residuals, errors, _ = self.predict(X)
+        reach = residuals.std(axis=0) + np.median(errors, axis=0) + (data.noise is not None)
+        self.out_of_reach = bool(np.any(np.abs(residuals).min(axis=0) > OUT_OF_REACH * reach))
+        misfits = residuals**2 @ self.members.T / self.members.sum(axis=1)
         self.misfits = own_size(np.sqrt(np.median(misfits, axis=0, keepdims=True)))
         if data.noise is None:
             self.units = self.misfits[self.groups]

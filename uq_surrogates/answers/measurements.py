@@ -51,7 +51,9 @@ def read_table(surface: Surface, given: Any, r: int, label: str) -> Array:
 
 def read_measurements(surface: Surface, measured: Any, noise: Any, at: Any) -> Measurements:
     if at is not None and not 0 < len(column_names(at) or []) < surface.d:
-        raise ValueError("at must be a table of some inputs but not all, such as {name or position: values}")
+        raise ValueError(
+            "at must be a table of some inputs but not all, and no other columns: {name or position: values}"
+        )
     known, settings = ([], np.empty((1, 0))) if at is None else surface.inputs.read_rows(at, "at")
     check_row_labels(at, measured, "at and measured")
     check_row_labels(at, noise, "at and noise")

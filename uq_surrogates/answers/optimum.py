@@ -289,7 +289,7 @@ class OptimumResult(Result):
 def minimize(surface: Surface, over: Any, scatter: Any, risk: Any, quantile: Any) -> OptimumResult:
     demand = read_demand(surface, over, scatter, risk, quantile)
     study = Study(surface, demand, np.random.default_rng(surface.seed))
-    u = study.search(np.where(study.is_margin, CERTAIN, 1)).best[None]
+    u = study.search(CERTAIN).best[None]
     study.centre(u)
     Z, weights = zip(*(study.scores(CHECK_POINTS // N_REPLICATES) for _ in range(N_REPLICATES)), strict=True)
 
