@@ -96,6 +96,7 @@ MECHANISMS = {
     "outliers": Mechanism("GP tables", "models.emulator.find_outliers", lambda X, *_: np.zeros(len(X), bool)),
     "logarithm": Mechanism("MEACD GP smooth", "core.transforms.DECADES", np.inf),
     "grids": Mechanism("GP tables", "models.emulator.find_grids", nothing),
+    "processes as elements": Mechanism("Surrogate irregular", "models.choice.with_processes", first),
     "mean of level models": Mechanism("Surrogate noisy", "models.choice.LEVEL", 0),
 }
 
@@ -204,6 +205,7 @@ SMOOTH = {
     "history": Problem(history, 3, 40),
 }
 FEW_RUNS = {
+    "runaway": Problem(lambda x: np.where(bent(x) > 0.3, 3 + x[:, 1], 0.02 / (0.32 - bent(x).clip(max=0.3))), 2, 100),
     "shock": Problem(problems.shock, 1, 40),
     "step, 30": Problem(step, 2, 30),
     "step, 80": Problem(step, 4, 80),

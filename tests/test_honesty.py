@@ -44,6 +44,20 @@ def test_each_output_takes_the_model_that_suits_it():
     assert np.argmin(errors[1:], axis=0).tolist() == [0, 1]
 
 
+def test_an_output_that_runs_away_before_a_jump_spoils_only_its_neighbourhood():
+    def ignition(X):
+        delay = 1.2 - X[:, 0] - 0.5 * X[:, 1]
+        return np.where(delay < 0, 3 + X[:, 1], np.sin(2 * X[:, 1]) / 5 + 0.004 / (np.abs(delay) + 0.004))
+
+    X, test = sample(80, SQUARE, seed=0), sample(1000, SQUARE, seed=1)
+    X[:30, 1] = 0.5 + X[:30, 1] / 2
+    X[:30, 0] = 1.2 - 0.5 * X[:30, 1] - 0.03 * (X[:30, 0] - 0.3)  # as aimed runs lie
+    ours, plain = (
+        np.median(np.abs(M(SQUARE).fit(X, ignition(X)).predict(test) - ignition(test))) for M in (Surrogate, MEACD)
+    )
+    assert ours < min(plain / 2, 5e-3)
+
+
 @pytest.mark.parametrize("Model", [Surrogate, GP])
 @pytest.mark.parametrize("value", [-9999, 8])
 def test_one_bad_run_stays_out_of_the_fit_but_is_followed_up(Model, value):

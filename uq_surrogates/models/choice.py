@@ -15,6 +15,7 @@ from uq_surrogates.models.kriging.regression import MAX_FEATURES, MAX_RUNS, Krig
 from uq_surrogates.models.piecewise.model import MEACD
 from uq_surrogates.models.piecewise.robust import fit_robust
 from uq_surrogates.models.regressor import Regressor
+from uq_surrogates.models.sheets import with_processes
 
 RESOLVED = 1e-5  # of an output's range: a Gaussian process that misses no run by more needs no rival
 LEVEL = 1.2  # two errors are level if their ratio is under this,
@@ -100,7 +101,7 @@ def fit_either(
     smooth = smooth or Kriging(table, seed)
     if d > MEACD.MAX_INPUTS or (np.abs(smooth.left_out) <= RESOLVED * np.ptp(table.Y, axis=0)).all():
         return smooth
-    piecewise = fit_robust(table, inputs, MEACD(seed=seed)._settings(table))
+    piecewise = with_processes(fit_robust(table, inputs, MEACD(seed=seed)._settings(table)), table, seed)
     crowd = crowded(inputs.cdf(table.X)) | (keep_sharp and piecewise.has_borders)
     weights = piecewise_weights(smooth, piecewise, crowd)
     if not weights.any():
