@@ -14,6 +14,7 @@ from nested_gp import GP
 from tbcf import TBCF
 from uq_surrogates import Surrogate, sample
 from uq_surrogates.core.repeats import merge_repeats
+from uq_surrogates.models.sheets import with_processes
 
 SQUARE = [(0, 1)] * 2
 NORMAL = [stats.norm()] * 3
@@ -47,15 +48,15 @@ def test_each_output_takes_the_model_that_suits_it():
 def test_an_output_that_runs_away_before_a_jump_spoils_only_its_neighbourhood():
     def ignition(X):
         delay = 1.2 - X[:, 0] - 0.5 * X[:, 1]
-        return np.where(delay < 0, 3 + X[:, 1], np.sin(2 * X[:, 1]) / 5 + 0.004 / (np.abs(delay) + 0.004))
+        return np.where(delay < 0, 3 + X[:, 1], np.sin(2 * X[:, 1]) / 5 - 0.1 + 0.004 / (np.abs(delay) + 0.004))
 
     X, test = sample(80, SQUARE, seed=0), sample(1000, SQUARE, seed=1)
     X[:30, 1] = 0.5 + X[:30, 1] / 2
     X[:30, 0] = 1.2 - 0.5 * X[:30, 1] - 0.03 * (X[:30, 0] - 0.3)  # as aimed runs lie
-    ours, plain = (
-        np.median(np.abs(M(SQUARE).fit(X, ignition(X)).predict(test) - ignition(test))) for M in (Surrogate, MEACD)
-    )
-    assert ours < min(plain / 2, 5e-3)
+    emulator = MEACD(SQUARE, n_elements=(2, 2)).fit(X, ignition(X))._emulator
+    models = with_processes(emulator.regression, emulator.table, seed=0), emulator.regression
+    ours, plain = (np.quantile(np.abs(model.mean(test)[:, 0] - ignition(test)), 0.75) for model in models)
+    assert ours < min(plain / 2, 0.02)
 
 
 @pytest.mark.parametrize("Model", [Surrogate, GP])

@@ -25,9 +25,11 @@ FORESEEN = 0.1  # and the share of its predicted distance from the median by whi
 MAX_ERRORS = 32  # independent errors among the outputs
 NOISE_DRAWS = 15  # for each run, that show where noise puts an atom
 AS_FAR = 0.8  # a run at this share of a point's distance from the centre counts as far out as it
+SPIKY = 8  # times the median miss,
+LEAST_SPIKE = 0.005  # and this share of the range: a miss that stands out
 TAIL_RUNS = 4  # the most extreme, which are too few to show how an output goes on
 TAIL_DOUBT = 13  # times the relative left-out error: the share of the way beyond them that is in doubt,
-MOST_TAIL_DOUBT = 2  # up to this
+MOST_TAIL_DOUBT = 3.5  # up to this
 ERRATIC = 0.2  # of the outputs' spread: an error between a grid's values that leaves them unknown
 
 
@@ -150,7 +152,13 @@ class Emulator(Model):
         return np.sort(np.linalg.norm(self.locate(self.table.X), axis=1))
 
     def runs_beyond(self, X: Array) -> Array:
-        return len(self._radii) - np.searchsorted(self._radii, AS_FAR * np.linalg.norm(self.locate(X), axis=1))
+        """They count half if a few runs are missed by far more than the rest: those may have touched another regime."""
+        misses = np.abs(self.left_out)
+        is_spiky = np.any(
+            misses.max(axis=0) > SPIKY * np.median(misses, axis=0) + LEAST_SPIKE * np.ptp(self.table.Y, axis=0)
+        )
+        nearer = np.searchsorted(self._radii, AS_FAR * np.linalg.norm(self.locate(X), axis=1))
+        return (len(self._radii) - nearer) / (1 + is_spiky)
 
     def error_points(self, inputs: Inputs, seed: int) -> Array:
         if inputs.assumed and inputs is self.inputs:

@@ -64,6 +64,8 @@ class Plan:
         goal = question.goal(surface, rng)
         known = ~model.failing(goal.X, model.fragile)  # no run can lower the error elsewhere
         self.cloud = thin(goal._replace(cost=lambda rows, belief: goal.cost(rows, belief) * known[rows]), surface, rng)
+        if not self.is_aimed:  # a smooth network's variance leads to its gaps by itself
+            self.cloud = self.cloud._replace(explore=0)
         variances = model.variances(self.cloud.X)
         shares = np.einsum("nm,nmc->cn", self.cloud.costs, variances / variances.sum(axis=2, keepdims=True))
         self.shares = dict(zip(model.costly, shares, strict=True))  # of the cost at each point, by code

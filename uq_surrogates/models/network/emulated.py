@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from nested_gp import Code, Values
+from uq_surrogates.core.coverage import among_runs
 from uq_surrogates.core.inputs import Inputs
 from uq_surrogates.core.laws import SCORES, Law
 from uq_surrogates.core.model import MAX_VECTOR, Belief, Regression
@@ -98,6 +99,9 @@ class Emulated(Node):
                 return smooth
             either = fit_either(table, inputs, seed, smooth, keep_sharp=True)
             wins = CLEAR_GAIN * relative_error(either, table.Y).sum() < relative_error(smooth, table.Y).sum()
+            if wins and not either.has_borders:  # runs on the edges, once left out, flatter a polynomial
+                between = among_runs(table.X, smooth.n_points, seed)
+                wins = np.nansum(either.relative_squares(between)) < np.nansum(smooth.relative_squares(between))
             return either if either.has_borders or wins else smooth
 
         self.emulator: Emulator
