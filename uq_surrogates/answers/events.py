@@ -23,7 +23,7 @@ SPREADS = (2.5, 1.8, 1.3, 1, 1)  # of the scores in its first rounds: under wide
 MAX_ROUNDS = 10  # a round gains a factor of ten or more in rarity
 ELITE = 0.02  # the share of a round's points, those nearest to the event, on which the next is centred at least
 N_CENTRES = 12  # for one output's event
-LLOYD_STEPS = 8  # of k-means: the centres need only be near their regions
+CLUSTER_STEPS = 8  # of k-means: the centres need only be near their regions
 SOFTNESS = 2  # the variance of a cluster: under it, the centres within one region run together
 TEMPER = 0.5  # weights are raised to this power in clustering, so that a lesser region keeps a centre
 COMMON = 0.05  # an event of this probability needs no search
@@ -65,7 +65,7 @@ def centres_of(Z: Array, weights: Array) -> Array:
     for _ in range(N_CENTRES - 1):
         distances = np.minimum(distances, cdist(Z, centres[-1:], "sqeuclidean")[:, 0])
         centres = np.vstack([centres, Z[np.argmax(weights * distances)]])
-    for _ in range(LLOYD_STEPS):
+    for _ in range(CLUSTER_STEPS):
         distances = cdist(centres, Z, "sqeuclidean")
         members = np.exp((distances.min(axis=0) - distances) / (2 * SOFTNESS))
         members = members * (weights / members.sum(axis=0)) + TINY

@@ -40,7 +40,7 @@ AMPLE = 4  # a slack beyond which a margin's risk is too small to need points of
 SETTLED = 3e-4  # of the cost's usual range: a gain that is not worth another check
 MAX_CHECKS = 6
 WORTH = 0.05  # of that range: an error in the cost that matters as much as an error of a risk by its whole bound
-OPTIMISM = 0.4  # the usual number of standard deviations by which a goal takes the errors in a design's favour
+FAVOUR = 0.4  # the usual number of standard deviations by which a goal takes the errors in a design's favour
 FOCUS = 1.5  # a design's weight in a goal falls as this power of its rank
 
 
@@ -324,7 +324,7 @@ def optimum_goal(surface: Surface, rng: np.random.Generator, demand: Demand, cen
     study = Study(surface, demand, rng)
     if centres.shape[1] == study.k:
         study.centres = centres
-    descent = study.search(-OPTIMISM * rng.rayleigh())
+    descent = study.search(-FAVOUR * rng.rayleigh())
     ranks = (rng.zipf(FOCUS, GOAL_POINTS) - 1) % len(descent.merits)
     designs = descent.tried[np.argsort(descent.merits)[ranks]]
 

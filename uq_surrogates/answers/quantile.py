@@ -13,7 +13,7 @@ from uq_surrogates.core.surface import Surface
 from uq_surrogates.core.tables import TINY, Array
 from uq_surrogates.design.goals import Goal, Question
 
-MAX_NUMBERS = 2**23  # points times outputs: with very many outputs there are fewer points
+CLOUD_NUMBERS = 2**23  # points times outputs: with very many outputs there are fewer points
 LADDER = np.r_[0, np.geomspace(1e-4, 100, 31)]  # the thresholds that are tried to each side, in standard deviations
 
 
@@ -49,7 +49,7 @@ def weighted_quantile(y: Array, weights: Array, q: float) -> Array:
 
 def locate(surface: Surface, q: float, rng: np.random.Generator) -> tuple[Array, Array, Cloud, Array]:
     """The quantile (m,); centres for a cloud beyond it; such a cloud, and its runs."""
-    most = max(MAX_NUMBERS // surface.m, SEARCH_POINTS // 4)
+    most = max(CLOUD_NUMBERS // surface.m, SEARCH_POINTS // 4)
     centres = np.empty((0, surface.n_scores))
     for n in SEARCH_POINTS, SEARCH_POINTS, COUNT_POINTS:
         cloud = draw_cloud(min(n, most), centres, rng)

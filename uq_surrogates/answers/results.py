@@ -10,7 +10,7 @@ from scipy import special
 
 from uq_surrogates.design.goals import Question
 
-ROWS_SHOWN = 24  # of one estimate: of more, the first and the last half
+LINES_SHOWN = 24  # of one estimate: of more, the first and the last half
 DIGITS = (2, 9)  # the least and the most in which two ends are compared
 
 
@@ -46,8 +46,8 @@ class Result:
             names = [" ".join([field] * (field != "value") + list(parts)) for parts in product(*self.labels[field])]
             columns = (np.ravel(getattr(source, field)) for source in (self, low, high))
             part = [(name.strip(), *in_digits(*numbers)) for name, *numbers in zip(names, *columns, strict=True)]
-            if len(part) > ROWS_SHOWN:
-                part[ROWS_SHOWN // 2 : -ROWS_SHOWN // 2] = [("...", "", "", "")]
+            if len(part) > LINES_SHOWN:
+                part[LINES_SHOWN // 2 : -LINES_SHOWN // 2] = [("...", "", "", "")]
             rows += part
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]

@@ -8,7 +8,7 @@ from uq_surrogates.core.inputs import Inputs, quasi_uniform
 from uq_surrogates.core.tables import Array, Mask, varies
 
 N_POINTS = 2048  # that stand for the laws
-MAX_RUNS = 2000  # that stand for a larger table
+THINNED_RUNS = 2000  # that stand for a larger table
 MARGIN = 0.1  # of the runs' range along an axis, by which a point may lie beyond them
 RUNS_PER_AXIS = 5  # among fewer, some principal axis is narrow by chance
 HOLE = 2.5  # a point this many times farther from the runs than is usual lies in a hole
@@ -16,8 +16,8 @@ UNCOVERED = 0.1  # the share of the laws that may lie off the runs, beyond what 
 LUCK = 2  # n random runs can leave a share of this / n more than an even design does
 LONG_GAP = 2  # times the mean gap between an input's values: a longer one marks a tail, and counts as only this long
 FEW_LEFT = 0.2  # if the runs cover less of their box, they lie near a curve or a surface
-NEIGHBOURS = 4  # towards which points are then placed
-BY_CHANCE = 1e-3  # runs that uniform laws would give less often than this contradict them,
+NEAR_RUNS = 4  # towards which points are then placed
+UNLIKE_A_BOX = 1e-3  # runs that uniform laws would give less often than this contradict them,
 NOTICEABLE = 0.25  # if a correlation, or a like measure of their shape, is also above this
 
 
@@ -45,7 +45,7 @@ def off_the_runs(X: Array, points: Array, usual: Array) -> Mask:
 
 
 def thinned(X: Array, rng: np.random.Generator) -> Array:
-    return X if len(X) <= MAX_RUNS else X[rng.choice(len(X), MAX_RUNS, replace=False)]
+    return X if len(X) <= THINNED_RUNS else X[rng.choice(len(X), THINNED_RUNS, replace=False)]
 
 
 def uncovered_share(X: Array, inputs: Inputs, seed: int) -> float:
@@ -77,7 +77,7 @@ def unlike_a_box(X: Array) -> str | None:
         if np.abs(sizes).max(initial=0) > NOTICEABLE:
             together = stats.chi2.sf(n * sizes @ sizes, len(sizes))
             alone = len(sizes) * stats.chi2.sf(n * np.max(sizes**2), 1)
-            if min(together, alone) < BY_CHANCE:
+            if min(together, alone) < UNLIKE_A_BOX:
                 return shape
     return None
 
@@ -95,7 +95,7 @@ def among_runs(X: Array, n: int, seed: int) -> Array:
     if len(points) >= FEW_LEFT * n:
         return points
     x = X[:, varies(X)] / np.ptp(X, axis=0)[varies(X)]
-    near = KDTree(x).query(x, min(NEIGHBOURS + 1, len(x)))[1][:, 1:]
+    near = KDTree(x).query(x, min(NEAR_RUNS + 1, len(x)))[1][:, 1:]
     return ((X[:, None] + X[near]) / 2).reshape(-1, X.shape[1])[rng.integers(near.size, size=n)]
 
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from uq_surrogates.core.tables import Array, column_names, pick_columns, read_numbers
 
-ROUNDING = 1e-8  # by which a correlation matrix may be off
+MATRIX_ROUNDING = 1e-8  # by which a correlation matrix may be off
 
 
 class Rows:
@@ -50,8 +50,8 @@ def read_correlation(given: Any, d: int, names: list[Any] | None) -> Array:
     matrix = read_numbers(given, "correlation")
     if matrix.shape != (d, d):
         raise ValueError(f"correlation has shape {matrix.shape}: give a row and a column for each of the {d} inputs")
-    if np.abs(matrix - matrix.T).max() > ROUNDING or np.abs(matrix.diagonal() - 1).max() > ROUNDING:
+    if np.abs(matrix - matrix.T).max() > MATRIX_ROUNDING or np.abs(matrix.diagonal() - 1).max() > MATRIX_ROUNDING:
         raise ValueError("correlation must be symmetric, with ones on its diagonal")
-    if np.linalg.eigvalsh(matrix)[0] < -ROUNDING / 2:
+    if np.linalg.eigvalsh(matrix)[0] < -MATRIX_ROUNDING / 2:
         raise ValueError("correlation has a negative eigenvalue, so no inputs can have it: weaken some of its entries")
-    return np.where(np.abs(matrix) > ROUNDING, matrix, 0)
+    return np.where(np.abs(matrix) > MATRIX_ROUNDING, matrix, 0)

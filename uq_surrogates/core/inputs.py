@@ -10,7 +10,7 @@ from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
 import meacd
-from uq_surrogates.core.dependence import ROUNDING, Rows, read_correlation
+from uq_surrogates.core.dependence import MATRIX_ROUNDING, Rows, read_correlation
 from uq_surrogates.core.laws import Law, Uniform, between, exact_ppf, read_law, weighted
 from uq_surrogates.core.tables import (
     Array,
@@ -75,7 +75,7 @@ class Inputs(NamedTuple):
 
     def from_scores(self, Z: Array) -> Array:
         if self.correlation is not None:
-            Z = Z @ np.linalg.cholesky(self.correlation + ROUNDING * np.eye(len(self.laws))).T
+            Z = Z @ np.linalg.cholesky(self.correlation + MATRIX_ROUNDING * np.eye(len(self.laws))).T
         X = self._map("from_scores", Z)
         for table in self.tables:
             X[:, table.columns] = table.from_scores(Z[:, table.columns])

@@ -19,7 +19,7 @@ from uq_surrogates.models.sheets import with_processes
 
 RESOLVED = 1e-5  # of an output's range: a Gaussian process that misses no run by more needs no rival
 LEVEL = 1.2  # two errors are level if their ratio is under this,
-SIGNIFICANT = 1.5  # and their difference under this many standard errors
+LEVEL_ERRORS = 1.5  # and their difference under this many standard errors
 CROWDED = 2.5  # runs that are this many times closer together than the sparsest tenth were aimed there
 
 
@@ -83,7 +83,7 @@ def piecewise_weights(smooth: Regression, piecewise: Regression, crowd: Mask) ->
     if crowd.any():
         errors *= np.median(misses[:, crowd], axis=1) ** 2
     gains = misses[0] ** 2 - misses[1] ** 2
-    by_chance = np.abs(gains.mean(axis=0)) < SIGNIFICANT * gains.std(axis=0) / np.sqrt(len(gains))
+    by_chance = np.abs(gains.mean(axis=0)) < LEVEL_ERRORS * gains.std(axis=0) / np.sqrt(len(gains))
     level = by_chance & (errors.max(axis=0) < LEVEL * errors.min(axis=0)) & (not piecewise.has_borders)
     return np.where(level, 0.5, errors[1] < errors[0])
 

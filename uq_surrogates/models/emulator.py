@@ -23,7 +23,7 @@ EXPLAINED = 4  # standard deviations, within which a suspected outlier is none, 
 LONG_TAIL = 2.5  # times as many of the noise's, whose law may have a long tail,
 FORESEEN = 0.1  # and the share of its predicted distance from the median by which it may be missed besides
 MAX_ERRORS = 32  # independent errors among the outputs
-NOISE_DRAWS = 15  # for each run, that show where noise puts an atom
+ATOM_DRAWS = 15  # for each run, that show where noise puts an atom
 AS_FAR = 0.8  # a run at this share of a point's distance from the centre counts as far out as it
 SPIKY = 8  # times the median miss,
 LEAST_SPIKE = 0.005  # and this share of the range: a miss that stands out
@@ -139,7 +139,7 @@ class Emulator(Model):
     def atoms(self) -> Atoms:
         points = self.table.points
         predicted = (self.table.Y - self.left_out)[points]
-        n = NOISE_DRAWS if self.n_noises and self.m <= MAX_VECTOR else 1
+        n = ATOM_DRAWS if self.n_noises and self.m <= MAX_VECTOR else 1
         scores = special.ndtri((np.arange(n)[:, None] + np.random.default_rng(0).random(len(points))) / n)
         noises = [self._noise.draw(self.table.X[points], predicted, z) for z in scores]
         return Atoms(self.table.runs, predicted + np.array(noises), self._noise.is_random)

@@ -9,7 +9,7 @@ import numpy as np
 from uq_surrogates.core.model import Model
 from uq_surrogates.core.tables import Array, by_chunks, own_size, ranks
 
-MAX_VALUES = 16  # an input with more leaves no gaps worth the name
+GRID_VALUES = 16  # an input with more leaves no gaps worth the name
 MAX_ORDER = 8  # of the differences
 N_LINES = 16  # along the input, each through a run
 ON_GRID = 1e-3  # of the spacing: a point this near to a value is on it
@@ -49,7 +49,7 @@ def find_grids(model: Model, X: Array) -> list[Grid]:
     """One for each input whose few values are shared, on average, by two or more points."""
     grids = []
     for column, rank in enumerate(ranks(X).T):
-        if rank.max() < min(MAX_VALUES, max(len(X) // 2, 2)):
+        if rank.max() < min(GRID_VALUES, max(len(X) // 2, 2)):
             values = np.bincount(rank, X[:, column]) / np.bincount(rank)
             grids.append(Grid(model, X, column, values))
     return grids

@@ -10,8 +10,8 @@ from uq_surrogates.core.tables import TINY, Array, by_chunks
 DOMINANT = 0.4  # of the left-out variance: less noise is more likely a misfit, and counts as the model's error
 INAUDIBLE = 1e-3  # likewise of the standard deviation
 MISTAKEN = 8  # the share of the noise's variance that may still be a misfit is this / n, for n runs
-MIN_RUNS = 30  # that tell how the noise varies, and its law
-MAX_RUNS = 5000  # that are looked at
+SHAPE_RUNS = 30  # that tell how the noise varies, and its law
+RUNS_SEEN = 5000  # that are looked at
 MAX_TERMS = 4  # in the size of the noise
 LEAST_SIZE = 0.1  # of the usual size
 BY_CHANCE = 0.01  # what plain normal noise would show less often than this is taken to be real
@@ -23,7 +23,7 @@ class Noise:
 
     def __init__(self, regression: Regression, table: Table) -> None:
         self.regression = regression
-        some = np.random.default_rng(0).permutation(len(table.points))[:MAX_RUNS]
+        some = np.random.default_rng(0).permutation(len(table.points))[:RUNS_SEEN]
         X = table.X[table.points[some]]
         residuals = regression.left_out[table.points[some]] + table.deviations[some]
         mean = by_chunks(regression.mean, X, regression.m)
@@ -36,7 +36,7 @@ class Noise:
         share = np.maximum(variance, scatter) / (np.mean((residuals / self.unit) ** 2, axis=0) + TINY)
         audible = np.sqrt(variance) * self.unit > INAUDIBLE * table.Y.std(axis=0)
         self.is_random = ((share > DOMINANT) & audible) | (scatter > 0)
-        self.random = np.flatnonzero(self.is_random & (len(X) >= MIN_RUNS))  # those with a fitted size and law
+        self.random = np.flatnonzero(self.is_random & (len(X) >= SHAPE_RUNS))  # those with a fitted size and law
         self.doubted = np.where(self.is_random, np.sqrt(min(MISTAKEN / len(table.points), 1)), regression.margin)
         low, high = table.runs.min(axis=0), table.runs.max(axis=0)
         self.flips = (high - low) * (self.is_random & ((table.runs == low) | (table.runs == high)).all(axis=0))

@@ -12,7 +12,7 @@ from uq_surrogates.models.kriging.tails import Tails, compress, find_tails
 
 WORTH_A_KERNEL = 1.5  # times less error
 RESOLVED = 1e-5  # of an output's range: an error that is not worth another kernel
-UNLIKE = 1e-3  # the share of an output's error by which it must differ from the others'
+LEAST_DIFFERENCE = 1e-3  # the share of an output's error by which it must differ from the others'
 
 
 class Part(NamedTuple):
@@ -46,7 +46,7 @@ def split(sample: Sample, part: Part, seed: int) -> list[Part]:
     typical = np.abs(np.linalg.svd(misses, full_matrices=False)[2][0]).argmax()
     likeness = np.abs(misses[:, typical] @ misses)
     varying = errors > 0
-    if errors.max() < RESOLVED or np.ptp(likeness[varying]) < UNLIKE:
+    if errors.max() < RESOLVED or np.ptp(likeness[varying]) < LEAST_DIFFERENCE:
         return []
     usual = likeness > (likeness.max() + likeness[varying].min()) / 2
     halves = [fit_part(sample, part.columns[group], seed) for group in (usual, ~usual)]

@@ -25,7 +25,7 @@ N_SURVEY = 512  # points that follow the laws, on which each result's shape and 
 N_DRAWS = 64  # of the Monte Carlo method, and as many mirrored, so that linear effects leave the mean alone
 NOISE_DRAWS = 16  # likewise of loud noise
 UNKNOWN = 2.0  # the error bar where a code fails, in standard deviations of the result: wider than its whole spread
-STEEP = 30  # a result is steep if its range is this many times its median deviation
+STEEP_FORMULA = 30  # a result is steep if its range is this many times its median deviation
 
 Rule = Callable[[Any, Array], Array]  # from a costly code's node and what it reads to its outputs
 
@@ -160,7 +160,7 @@ class Fitted(Model):
         middle = np.median(self.surveyed, axis=0)
         usual = np.median(np.abs(self.surveyed - middle), axis=0)
         whole = np.ptp(self.surveyed, axis=0)
-        is_steep = np.isin(self.target_of, list(self.formulas)) & (usual > 0) & (whole > STEEP * usual)
+        is_steep = np.isin(self.target_of, list(self.formulas)) & (usual > 0) & (whole > STEEP_FORMULA * usual)
         return np.where(is_steep, whole + np.abs(results - middle), np.inf)
 
     def _errors(self, X: Array, composed: Array, summary: Callable[[Array], Array], belief_of: Beliefs) -> list[Array]:
