@@ -98,7 +98,8 @@ class Likelihood:
         self.units = 1.0 if data.noise is None else data.noise
         residuals, errors, _ = self.predict(X)
         reach = residuals.std(axis=0) + np.median(errors, axis=0) + (data.noise is not None)
-        self.out_of_reach = bool(np.any(np.abs(residuals).min(axis=0) > OUT_OF_REACH * reach))
+        reach = (self.members * reach).max(axis=1)  # by group: no input may move the first value of a history
+        self.out_of_reach = bool(np.any(np.abs(residuals).min(axis=0) > OUT_OF_REACH * reach[self.groups]))
         misfits = residuals**2 @ self.members.T / self.members.sum(axis=1)
         self.misfits = own_size(np.sqrt(np.median(misfits, axis=0, keepdims=True)))
         if data.noise is None:
