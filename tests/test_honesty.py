@@ -133,8 +133,9 @@ def test_a_count_is_not_above_itself():
     dice = [stats.randint(1, 7)] * 2
     X = sample(30, dice, seed=0)
     for model in TBCF(lambda X: X.sum(axis=1), dice).fit(), GP(dice).fit(X, X.sum(axis=1)):
-        for threshold, chance in (7, 15 / 36), (11, 1 / 36), (12, 0):
+        for threshold, chance in (3, 33 / 36), (7, 15 / 36), (11, 1 / 36), (12, 0):
             assert model.probability(above=threshold).value == pytest.approx(chance, abs=0.005)
+            assert model.probability(below=14 - threshold).value == pytest.approx(chance, abs=0.005)
 
 
 # Random simulators

@@ -29,8 +29,9 @@ class Atoms:
         Y = np.sort(Y, axis=0)
         tied = (Y[MIN_TIES - 1 :] == Y[: 1 - MIN_TIES]).any(axis=0) & varies(Y)
         self.columns = {j: (Y[:, j], np.sort(predicted[:, :, j], axis=None)) for j in np.flatnonzero(tied).tolist()}
-        self.steps = {}  # between the values of each random count
-        for j in np.flatnonzero(tied & is_random).tolist():
+        self.is_random = tied & is_random
+        self.steps = {}  # between the values of each count
+        for j in self.columns:
             gaps = np.diff(np.unique(Y[:, j]))
             if np.allclose(gaps / gaps.min(), np.rint(gaps / gaps.min()), rtol=0, atol=ON_STEP):
                 self.steps[j] = gaps.min()
@@ -39,8 +40,13 @@ class Atoms:
         """For the event sign * y > sign * threshold in output j: the threshold, off the atom that it leaves out."""
         y, predicted = (sign * values[::sign] for values in self.columns[j])
         t = sign * thresholds
+        least = t
         if j in self.steps:
-            return sign * (y[0] + self.steps[j] * (np.floor((t - y[0]) / self.steps[j] + ON_STEP) + 0.5))
+            count = (t - y[0]) / self.steps[j]
+            if self.is_random[j]:
+                return sign * (y[0] + self.steps[j] * (np.floor(count + ON_STEP) + 0.5))
+            is_a_value = np.abs(count - np.rint(count)) <= ON_STEP  # however few runs have it
+            least = t + is_a_value * min(self.clearance[j], self.steps[j] / 2)
         k = np.searchsorted(y, t, side="right")  # the runs that are left out
         last = y[k - 1]
         is_atom = (k > 0) & (k - np.searchsorted(y, last) >= MIN_TIES)
@@ -52,7 +58,7 @@ class Atoms:
         above = np.append(predicted, np.inf)[rank]
         clear = np.minimum(np.maximum(below, last) + self.clearance[j], np.maximum((below + above) / 2, last))
         clear = np.maximum(np.minimum(clear, halfway), last + LEAST_ERROR * np.ptp(y[:-1]))
-        return sign * np.where(is_atom, np.maximum(t, clear), t)
+        return sign * np.where(is_atom, np.maximum(t, clear), least)
 
     def event(self, above: Array, below: Array) -> tuple[Array, Array]:
         """See `Model.event`."""
@@ -72,7 +78,7 @@ class Atoms:
         """See `Model.resting`."""
         values = values.copy()
         for j, (y, _) in self.columns.items():
-            if j in self.steps:
+            if j in self.steps and self.is_random[j]:
                 values[..., j] = y[0] + self.steps[j] * np.rint((values[..., j] - y[0]) / self.steps[j])
                 continue
             atoms = np.unique(y[MIN_TIES - 1 :][y[MIN_TIES - 1 :] == y[: 1 - MIN_TIES]])
